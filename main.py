@@ -1,0 +1,1915 @@
+"""Train a network from scratch to 94% on CIFAR-10, in one file.
+
+    python main.py                   # the `speedy` recipe; finds or downloads CIFAR-10
+    python main.py --recipe fast     # the same accuracy for a quarter of the work
+    python main.py --data demo       # a generated set: seconds on a laptop, no download
+
+The file reads in the order in which data flows: settings, data, augmentation, network, optimizers,
+evaluation, training, command line. Skip what is marked [fast] to read `speedy` alone.
+
+`speedy` is the recipe of hlb-CIFAR10 v0.5.0 (tysam-code). `fast` builds on airbench (Keller Jordan)
+and on the hiverge and Fulcrum speedruns. All descend from David Page's cifar10-fast.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import copy
+import difflib
+import functools
+import hashlib
+import http.client
+import io
+import json
+import linecache
+import math
+import os
+import pickle
+import platform
+import re
+import statistics
+import sys
+import tarfile
+import time
+import unicodedata
+import urllib.error
+import urllib.request
+import zipfile
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import IO, Any, NamedTuple, NoReturn
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from filelock import FileLock
+from numpy.lib import format as npy
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.flop_counter import FlopCounterMode
+
+with contextlib.suppress(Exception):  # absent on Windows and macOS; only the max-pool uses it
+    import triton
+    import triton.language as tl
+
+# ==================================================================================================
+# 1. Settings. Hack here: every key is also a flag, and its comment is the flag's help.
+# ==================================================================================================
+
+Hyp = dict[str, Any]
+
+hyp: Hyp = {
+    # Data
+    "epochs": 12.6,  # passes over the training set; fractions count
+    "batch_size": 1024,  # large enough to fill an A100
+    "validation": 0.0,  # hold out this share of the training set and score on it, not the test set
+    "subset": 1.0,  # train on this share of the training set
+    "sample_share": 1.0,  # [fast] later epochs draw this share of the images, in smaller batches
+    "full_epochs": 3,  # [fast] epochs that see every image first, to learn which are hard
+    "hard_examples": False,  # [fast] draw images by their last error, not uniformly
+    # Augmentation
+    "translate": 2,  # crops shift by up to this many pixels, over a reflected border
+    "mirror": True,  # flip left to right, also in TTA; turn it off for digits and text
+    "alternate_mirror": False,  # [fast] never show an image the same way round twice running
+    "cutmix": 3,  # side of the square pasted in from another image; 0 is off
+    "cutmix_epochs": 5.0,  # CutMix waits for the last epochs, when the net starts to overfit
+    "brightness": 0.0,  # [fast] add up to this much to an image, in standard deviations
+    "contrast": 0.0,  # [fast] multiply an image by 1 plus or minus up to this much
+    "start_scale": 1.0,  # [fast] start on images this much smaller, which are cheaper; 1 is off
+    "grow_until": 0.676,  # [fast] share of the run after which images have their full size
+    # Network
+    "width": 64,  # channels of the first group
+    "widen_second": 4.0,  # the second group is this many times as wide
+    "widen_third": 8.0,  # the third group is this many times as wide as the first
+    "activation": "gelu",  # gelu or silu, in the groups
+    "residual": True,  # a shortcut round each group's second convolution
+    "whiten": True,  # decorrelate 2x2 patches, so that SGD learns every direction equally fast
+    "whiten_eps": 0.01,  # keeps the weakest directions, mostly noise, from being blown up
+    "whiten_images": 0,  # images that the whitening is fitted to; 0 is all
+    "both_signs": False,  # [fast] each whitening filter and its negative, in place of a projection
+    "stem_bias_steps": 7,  # [fast] steps for which those filters' bias learns
+    "dirac": False,  # [fast] convolutions start as the identity, so depth does not slow the start
+    "unit_head": False,  # [fast] the head starts at deviation 1 and averages over its inputs
+    "logit_scale": 1 / 9,  # small logits keep the first steps calm
+    "bn_momentum": 0.5,  # high, because the weights move fast
+    "pnorm": False,  # hold the rows of the projection and of the head at a fixed p-norm
+    # Optimisation
+    "label_smoothing": 0.2,  # stops easy images from pushing their logits ever further
+    "loss_scale": 512.0,  # the summed loss is multiplied by this over the batch size; fits fp16
+    "lr": 1.64 / 512,  # SGD's peak rate for weights
+    "bias_lr": 48 * 1.64 / 512,  # biases set how sparse the activations are, and must move far
+    "momentum": 0.85,  # SGD's Nesterov momentum
+    "weight_decay": 1.05 * 6.45e-4 * 1.64 / 512,  # shrinkage for each image seen at the peak rate
+    "warmup": 0.23,  # share of the run in which the rate climbs to its peak
+    "decay_until": 1.0,  # share of the run after which the rate has stopped falling
+    "final_lr_ratio": 0.05,  # the last rate over the peak; the EMA does the rest of the settling
+    "muon": False,  # [fast] orthogonalise the updates of the convolutions
+    "muon_lr": 0.2255,  # [fast] Muon's peak rate
+    "muon_momentum": 0.655,  # [fast] Muon's Nesterov momentum
+    "muon_rescale": True,  # [fast] pull Muon's weights back to a fixed norm, so its rate holds
+    "freeze_after": 1.0,  # [fast] share of the run after which the first group stops learning
+    "ema_epochs": 10.0,  # Lookahead-EMA runs for this many last epochs; 0 is off
+    "ema_every": 5,  # steps between blends
+    "ema_decay": 0.95**5,  # the average's share in the last blend
+    "ema_warmup": 3.0,  # earlier blends scale that share by progress to this power; 0 is off
+    # Evaluation
+    "tta": 2,  # views of a test image: 1, 2 (its mirror too) or 6 (two shifts of both too)
+    "tta_share": 1.0,  # [fast] only this least confident share of the images gets the extra views
+    # Speed alone: these change the time that a step takes, not what it computes
+    "channels_last": True,  # the layout that tensor cores read
+    "trim": True,  # skip the convolution outputs that the pool would drop
+    "fold": True,  # run the whitening and the projection as one convolution
+    "mask_pool": True,  # max-pool with a one-byte mask in place of int64 indices
+}
+
+RECIPES: dict[str, Hyp] = {
+    "speedy": {},
+    "fast": dict(
+        epochs=8.875, batch_size=1536, sample_share=2 / 3, hard_examples=True,
+        alternate_mirror=True, cutmix=0, brightness=0.14, contrast=0.13, start_scale=0.75,
+        widen_third=4.0, activation="silu", residual=False, dirac=True,
+        whiten_eps=5e-4, whiten_images=5000, both_signs=True,
+        unit_head=True, logit_scale=1.0, bn_momentum=0.4434,
+        label_smoothing=0.09, loss_scale=1536.0, lr=0.5415, bias_lr=0.0573, momentum=0.825,
+        weight_decay=1.0418e-6, warmup=0.0, decay_until=0.91, muon=True,
+        ema_epochs=0.75, ema_every=4, ema_decay=0.7, ema_warmup=0.0, tta=6,
+    ),
+}  # fmt: skip
+
+# A setting has its default's type, and no number is negative. Beyond that:
+CHOICES: dict[str, tuple[Any, ...]] = {"activation": ("gelu", "silu"), "tta": (1, 2, 6)}
+ABOVE_ZERO = """epochs batch_size subset sample_share start_scale width widen_second widen_third
+    whiten_eps logit_scale bn_momentum loss_scale lr bias_lr ema_every tta_share""".split()
+UP_TO_ONE = """validation subset sample_share contrast start_scale grow_until bn_momentum momentum
+    label_smoothing warmup decay_until final_lr_ratio muon_momentum freeze_after ema_decay
+    tta_share""".split()
+
+
+class BadInput(ValueError):
+    """A setting or a file that the user can put right. The command exits with status 2."""
+
+
+class Diverged(RuntimeError):
+    """The network's numbers are no longer finite. The command exits with status 1."""
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def settings(recipe: str = "speedy", **overrides: Any) -> Hyp:
+    """`hyp`, then the recipe, then the overrides, each value checked."""
+    if recipe not in RECIPES:
+        raise BadInput(f"--recipe must be {' or '.join(RECIPES)}, not {recipe!r}")
+    h = hyp | RECIPES[recipe] | overrides
+    for key, value in h.items():
+        if key not in hyp:
+            guess = difflib.get_close_matches(key, hyp, n=1, cutoff=0)[0]
+            raise BadInput(f"there is no setting {key!r}; did you mean {guess!r}?")
+        kind = type(hyp[key])
+        value = value.item() if isinstance(value, np.generic) else value
+        h[key] = value = float(value) if kind is float and type(value) is int else value
+        if type(value) is not kind:
+            want = f"of type {kind.__name__}"
+        elif key in CHOICES and value not in CHOICES[key]:
+            want = f"one of {CHOICES[key]}"
+        elif key in ABOVE_ZERO and not value > 0:
+            want = "above 0"
+        elif key in UP_TO_ONE and value > 1:
+            want = "at most 1"
+        elif kind in (int, float) and not 0 <= value < 2**31:
+            want = "finite and not negative"
+        else:
+            continue
+        raise BadInput(f"{flag(key)} must be {want}, not {value!r}")
+    return h
+
+
+PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def choose_device(name: str = "auto", precision: str = "auto") -> tuple[torch.device, str]:
+    """The best device there is, and the lowest precision that it is fast at."""
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
+    try:
+        device = torch.ones(1, device=name).device  # also turns "cuda" into "cuda:0"
+        torch.ones(1, device=device).item()
+    except Exception as error:
+        raise BadInput(f"--device {name} cannot be used ({brief(error)}); try cpu") from error
+    if precision == "auto" and device.type == "cuda":  # tensor cores came with Volta, 7.0
+        precision = "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
+    elif precision == "auto":
+        precision = "bf16" if device.type == "cpu" and cpu_is_fast_at_bf16() else "fp32"
+    if precision not in PRECISIONS:
+        raise BadInput(f"--precision must be auto, {', '.join(PRECISIONS)}, not {precision!r}")
+    return device, precision
+
+
+def cpu_is_fast_at_bf16() -> bool:
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
+
+
+def brief(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def progress(label: str, done: float, total: float, started: float) -> None:
+    """A bar with the time remaining, on terminals and in notebooks only. Erases itself when done."""
+    if sys.stderr.isatty() or "ipykernel" in sys.modules:
+        share = done / max(total, 1)
+        left = (time.perf_counter() - started) * (1 - share) / max(share, 1e-9)
+        bar = f"{label} [{'#' * int(30 * share):30}] {share:4.0%}, {left:.0f} s left"
+        print(f"{bar if share < 1 else '':79}", end="\r", file=sys.stderr, flush=True)
+
+
+def counted(items: Collection[Any], label: str) -> Iterator[Any]:
+    started = time.perf_counter()
+    for done, item in enumerate(items, 1):
+        yield item
+        if done % 500 == 0 or done == len(items):
+            progress(label, done, len(items), started)
+
+
+# ==================================================================================================
+# 2. Data: from files to uint8 tensors. To learn how training is done, read `Data` and skip to 3.
+# ==================================================================================================
+
+
+class Data(NamedTuple):
+    train_images: Tensor  # (N, C, H, W) uint8, stored channels-last
+    train_labels: Tensor  # (N,) int64
+    test_images: Tensor
+    test_labels: Tensor
+    classes: list[str]
+    name: str
+
+
+Files = dict[PurePath, Callable[[], IO[bytes]]]  # how to open each file of a folder, tar or zip
+Size = tuple[int, ...] | None  # (H, W) to resize to
+MAX_IMAGES, MAX_SIDE = 5_000_000, 1024
+SMALLEST = 9  # pixels a side: the whitening takes one, and three pools halve the rest
+SPLITS = {"train": "train(ing)?", "test": "test(ing)?", "val": "val(id|idation)?"}
+
+
+@contextlib.contextmanager
+def blame(path: object) -> Iterator[None]:
+    """Parsers fail in many ways on a damaged file. Turn them all into one line that names it."""
+    try:
+        yield
+    except BadInput:
+        raise
+    except Exception as error:
+        raise BadInput(f"cannot use {path}: {brief(error)}; mend or replace it") from error
+
+
+def check_room(name: object, count: int, shape: Sequence[int], extra_bytes: int = 0) -> None:
+    """Refuse a set of `count` (C, H, W) images before any of it is decoded."""
+    need, memory = 3 * count * math.prod(shape) + extra_bytes, math.inf  # loading copies twice
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # each system has only some
+        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if count > MAX_IMAGES:
+        raise BadInput(f"{name} has {count:,} images; use at most {MAX_IMAGES:,}")
+    if not SMALLEST <= min(shape[1:]) <= max(shape[1:]) <= MAX_SIDE:
+        problem = f"has images of {shape[1]}x{shape[2]}, not {SMALLEST} to {MAX_SIDE} pixels a side"
+        raise BadInput(f"{name} {problem}; resize them with, say, --image-size 32")
+    if need > memory:
+        problem = f"needs {need / 2**30:.1f} GiB of memory, and there are {memory / 2**30:.1f}"
+        raise BadInput(f"{name} {problem}; use fewer images or a smaller --image-size")
+
+
+def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
+    """The order of axes that gives (N, C, H, W). The channels are the shorter end of an image."""
+    if len(shape) != 4 or shape[1] == shape[3]:
+        raise ValueError(f"images of shape {tuple(shape)} are not (N, H, W), with channels or not")
+    return (0, 1, 2, 3) if shape[1] < shape[3] else (0, 3, 1, 2)
+
+
+def as_images(array: Any, size: Size = None) -> Tensor:
+    """Images as people keep them -> (N, C, H, W) uint8, stored channels-last."""
+    array = array[:, None] if array.ndim == 3 else array
+    array = array.transpose(channels_first(array.shape))
+    unit = array.dtype.kind in "fb" and array.max() <= 1
+    shape = (len(array), *(size or array.shape[2:]), array.shape[1])
+    images = torch.empty(shape, dtype=torch.uint8).permute(0, 3, 1, 2)
+    chunk = max(1, 2**22 // array[0].size)
+    for start in range(0, len(array), chunk):
+        part = array[start : start + chunk]
+        if part.dtype != np.uint8:
+            part = np.rint(part.astype(np.float32) * 255) if unit else part
+            if not ((part >= 0) & (part <= 255) & (part == np.rint(part))).all():
+                raise ValueError("pixels are neither from 0 to 1 nor whole numbers from 0 to 255")
+        pixels = torch.from_numpy(part.astype(np.uint8, order="C"))
+        if pixels.shape[2:] != images.shape[2:]:
+            pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
+        images[start : start + chunk] = pixels
+    return images
+
+
+def as_labels(array: Any) -> Any:
+    """Labels that are flat, in a column or one-hot -> (N,) whole numbers or names."""
+    if array.ndim == 2 and array.shape[1] > 1:
+        if not (np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all()):
+            raise ValueError(f"labels of shape {array.shape} are not one-hot")
+        array = array.argmax(1)
+    array = array.reshape(len(array))
+    if array.dtype.kind in "SU":
+        return array.astype(str)
+    if (bad := array[~np.isfinite(array) | (array < 0) | (array % 1 != 0)]).size:
+        raise ValueError(f"label {bad[0]} is out of range")
+    return array.astype(np.int64)
+
+
+def natural(name: object) -> tuple[int, str]:
+    return (int(str(name)) if str(name).isdecimal() else -1, str(name))  # class 10 comes after 9
+
+
+def make_data(
+    *arrays: Any, classes: Sequence[str] = (), name: str = "your data", size: Size = None
+) -> Data:
+    """Check and convert arrays or tensors: images, labels and, if any, test images and labels."""
+    with blame(name):
+        arrays = tuple(
+            a.numpy(force=True) if isinstance(a, Tensor) else np.asarray(a) for a in arrays
+        )
+        counts = [len(a) for a in arrays]
+        if len(arrays) not in (2, 4) or counts[::2] != counts[1::2] or 0 in counts:
+            raise ValueError(f"images and labels do not pair up, with lengths {counts}")
+        images, labels = (
+            [as_images(a, size) for a in arrays[::2]],
+            list(map(as_labels, arrays[1::2])),
+        )
+        if images[0].shape[1:] != images[-1].shape[1:]:
+            raise ValueError("training and test images differ in shape")
+        check_room(name, sum(counts[::2]), images[0].shape[1:])
+        seen = Counter(labels[0].tolist())
+        known, numbered = sorted(seen, key=natural), labels[0].dtype.kind == "i"
+        if classes:
+            known = list(range(len(classes)) if numbered else classes)
+        elif numbered and known[-1] > known[-2:][0] + 1 and seen[known[-1]] == 1:
+            known.pop()  # one image, far past the other labels: damage, not a class
+        index = {label: i for i, label in enumerate(known)}
+        if strays := [label for part in labels for label in part.tolist() if label not in index]:
+            raise ValueError(f"label {strays[0]!r} is out of the training classes' range")
+        if len(known) < 2:
+            raise ValueError("it takes two classes to train")
+        labels = [torch.tensor([index[label] for label in part.tolist()]) for part in labels]
+    names = [str(label) for label in classes or known]
+    if len(images) == 2:
+        return Data(images[0], labels[0], images[1], labels[1], names, name)
+    say(f"{name} has no test split, so a tenth of each class is held out (the same every time).")
+    return Data(*hold_out(*by_content(images[0], labels[0])[:2], 0.1), names, name)
+
+
+def choose_splits(name: object, found: Iterable[str]) -> list[str]:
+    """Of the splits found, the one to train on and the one, if any, to score on."""
+    kinds = {k: f for f in found for k, form in SPLITS.items() if re.fullmatch(form, f.lower())}
+    if "train" not in kinds:
+        raise BadInput(f"{name} has no training split; call one 'train'")
+    chosen = [kinds[kind] for kind in SPLITS if kind in kinds][:2]
+    if unused := sorted(set(found) - set(chosen)):
+        say(f"{name}: using {' and '.join(chosen)}, and not {', '.join(unused)}.")
+    return chosen
+
+
+class Pickled:
+    """Stands in for NumPy's classes in a pickle, and only notes what they were given."""
+
+    def __init__(self, *args: Any) -> None:
+        self.args, self.state = args, None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        if self.state:
+            _, shape, kind, fortran, raw = self.state
+            order: Any = "F" if fortran else "C"
+        else:  # protocol 5
+            raw, kind, shape, order = self.args
+        return np.frombuffer(raw, kind.args[0]).reshape(shape, order=order)
+
+
+class SafeUnpickler(pickle.Unpickler):
+    """A pickle runs code only through the names that it looks up, and here it gets stand-ins."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module.startswith("numpy") and name in (
+            "ndarray",
+            "dtype",
+            "_reconstruct",
+            "_frombuffer",
+        ):
+            return type("Pickled", (Pickled,), {})  # its own copy, as a pickle can alter a class
+        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
+            return lambda text, _: text.encode("latin1")
+        raise ValueError(f"its pickle asks for {module}.{name}, which is not allowed")
+
+
+def unpickle(file: IO[bytes]) -> dict[str, Any]:
+    return {os.fsdecode(k): v for k, v in SafeUnpickler(file, encoding="bytes").load().items()}
+
+
+BATCHES = [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]
+CIFARS = [  # classes, files with the test set last, and the file of class names
+    (10, [f"{batch}.bin" for batch in BATCHES], "batches.meta.txt"),
+    (10, BATCHES, "batches.meta"),
+    (100, ["train.bin", "test.bin"], "fine_label_names.txt"),
+    (100, ["train", "test"], "meta"),
+]
+CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
+
+
+def read_cifar(files: Files, folder: PurePath, layout: Any, size: Size) -> Data:
+    """A binary record is a label (two in CIFAR-100), then 1,024 red, green and blue bytes each."""
+    (count, parts, meta), images, labels = layout, [], []
+    fine, record = ("", 3073) if count == 10 else ("fine_", 3074)
+    for path in (folder / part for part in parts):
+        with blame(path):
+            if path not in files:
+                raise ValueError("it is missing")
+            with files[path]() as file:
+                if path.suffix != ".bin":
+                    batch = unpickle(file)
+                    pixels, numbers = np.asarray(batch["data"]), np.asarray(batch[f"{fine}labels"])
+                elif len(raw := file.read()) % record or not raw:
+                    raise ValueError(f"its {len(raw):,} bytes are not whole records")
+                else:
+                    rows = np.frombuffer(raw, np.uint8).reshape(-1, record)
+                    pixels, numbers = rows[:, -3072:], rows[:, -3073]
+            if as_labels(numbers).max() >= count:
+                raise ValueError(f"label {numbers.max()} is out of range")
+            images.append(pixels.reshape(len(numbers), 3, 32, 32))
+            labels.append(numbers)
+    full = [10_000] * 6 if count == 10 else [50_000, 10_000]
+    whole = [len(part) == length for part, length in zip(labels, full, strict=True)]
+    if any(whole) and not all(whole):  # a cut can fall between two records
+        raise BadInput(f"{folder / parts[whole.index(False)]} has the wrong length; replace it")
+    classes = CIFAR10_CLASSES if count == 10 else [str(i) for i in range(count)]
+    if folder / meta in files:
+        with blame(folder / meta), files[folder / meta]() as file:
+            names = file.read().split() if "txt" in meta else unpickle(file)[f"{fine}label_names"]
+            classes = [os.fsdecode(name) for name in names]
+            if len(classes) != count:
+                raise ValueError(f"it has {len(classes)} class names, not {count}")
+    check_room(folder, sum(map(len, labels)), (3, *(size or (32, 32))))
+    arrays = np.concatenate(images[:-1]), np.concatenate(labels[:-1]), images[-1], labels[-1]
+    return make_data(*arrays, classes=classes, name=f"CIFAR-{count}", size=size)
+
+
+def read_npz(files: Files, path: Path, size: Size) -> Data:
+    """Arrays are known by their names (x_train, TestLabels, images...), or else by their shapes."""
+    roles = {"x": "x|data|images?|imgs?|inputs?|features", "y": "y|labels?|targets?"}
+    splits: dict[str, dict[str, PurePath]] = defaultdict(dict)
+    classes, shapes, raw_bytes = [], {}, 0
+
+    def load(member: PurePath) -> Any:
+        with files[member]() as file:
+            return npy.read_array(file, allow_pickle=False)
+
+    for member in (member for member in files if member.suffix == ".npy"):
+        with files[member]() as file:
+            old = npy.read_magic(file) == (1, 0)
+            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
+                file
+            )
+        shapes[member], raw_bytes = shape, raw_bytes + math.prod(shape) * dtype.itemsize
+        key = re.sub("[^a-z]", "", member.stem.lower())
+        split = next((s for s, form in SPLITS.items() if re.search(form, key)), "train")
+        key = re.sub(f"{SPLITS[split]}(set)?", "", key)
+        role = next((role for role, form in roles.items() if re.fullmatch(form, key)), None)
+        if key == "arr":  # np.savez without names: the training set came first
+            role = "x" if len(shape) > 2 else "y"
+            split = "test" if role in splits["train"] else "train"
+        if key in ("classes", "classnames", "labelnames") and math.prod(shape) < MAX_IMAGES:
+            classes = load(member).astype(str).tolist()
+        elif not role:
+            say(f"{path}: the array {member.stem!r} is not used.")
+        elif splits[split].setdefault(role, member) != member:
+            raise ValueError(f"{member.stem!r} and {splits[split][role].stem!r} mean the same")
+    if "train" not in splits or any(len(split) != 2 for split in splits.values()):
+        raise ValueError("it needs the arrays x_train and y_train, and may have x_test and y_test")
+    members = [splits[split][role] for split in choose_splits(path, splits) for role in "xy"]
+    shape = shapes[members[0]] + (1,) * (len(shapes[members[0]]) == 3)
+    _, channels, *own_size = (shape[axis] for axis in channels_first(shape))
+    count = sum(shapes[member][0] for member in members[::2])
+    check_room(path, count, (channels, *(size or own_size)), raw_bytes)
+    return make_data(*map(load, members), classes=classes, name=str(path), size=size)
+
+
+def read_picture(file: IO[bytes] | Path, shape: Sequence[int]) -> Tensor:
+    """An image file as a viewer shows it -> (C, H, W) uint8."""
+    with Image.open(file) as opened:
+        picture = ImageOps.exif_transpose(opened)
+    if picture.mode[0] in "IF":  # 16-bit and float grey, which Pillow would clip
+        values = np.asarray(picture)[None]
+        values = values / 65535 if picture.mode != "F" else values
+        picture = Image.fromarray(as_images(values)[0, 0].numpy())
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    pixels = np.atleast_3d(np.array(picture.convert("L" if shape[0] == 1 else "RGB")))
+    image = torch.from_numpy(pixels).permute(2, 0, 1)
+    if image.shape[1:] != tuple(shape[1:]):
+        image = F.interpolate(image[None].contiguous(), shape[1:], mode="bilinear", antialias=True)[
+            0
+        ]
+    return image
+
+
+def read_folders(files: Files, path: Path, size: Size) -> Data:
+    """A folder for each class, inside train and test folders or not."""
+    pictures = {*Image.registered_extensions(), ".heic", ".jxl", ".svg"} - {".h5", ".pdf"}
+    headers, skipped = {}, []
+    for file in counted(files, "Listing"):
+        with blame(file), files[file]() as stream:
+            try:
+                with Image.open(stream) as picture:
+                    headers[file] = (Image.getmodebase(picture.mode) != "L" or picture.mode == "P",
+                                     picture.size[::-1])  # fmt: skip
+            except UnidentifiedImageError:
+                if file.suffix.lower() in pictures:
+                    raise ValueError("it is not an image that Pillow can read") from None
+                skipped.append(file)
+    if not headers:
+        raise BadInput(f"{path} holds no CIFAR files, .npz or class folders; check --data")
+    depth = len(PurePath(os.path.commonpath({file.parent for file in headers})).parts)
+    tops = {file.parts[depth] for file in headers if len(file.parts) > depth + 1}
+    named = {top for top in tops if re.fullmatch("|".join(SPLITS.values()), top.lower())}
+    inner = {f.parts[depth] for f in headers if len(f.parts) > depth + 2} & named  # hold folders
+    splits = choose_splits(path, tops) if inner else [""]  # else "train" may be the vehicle
+    members: dict[str, list[PurePath]] = {split: [] for split in splits}
+    for file in headers:
+        split = file.parts[depth] if inner else ""
+        if len(file.parts) <= depth + bool(inner) + 1:
+            skipped.append(file)
+        elif split in members:
+            members[split].append(file)
+    if skipped:
+        say(
+            f"Skipped {len(skipped):,} files that are not images in a class folder, as {skipped[0]}."
+        )
+    used = [file for split in members.values() for file in split]
+    if not used or (tops == named and not inner):
+        raise BadInput(f"{path} has no class folders; put each class's images in a folder")
+    sizes = Counter(headers[file][1] for file in used)
+    common = size or max(sizes, key=lambda s: (sizes[s], s))
+    if len(sizes) > 1 and not size:
+        say(f"{path} mixes sizes; all become {common[0]}x{common[1]}, or use --image-size.")
+    shape = (3 if any(headers[file][0] for file in used) else 1, *common)
+    check_room(path, len(used), shape)
+    images, slots = np.empty((len(used), *shape), np.uint8), {f: i for i, f in enumerate(used)}
+    for file in counted([f for f in files if f in slots], "Decoding"):  # a tar reads best in order
+        with blame(file), files[file]() as stream:
+            images[slots[file]] = read_picture(stream, shape)
+    # macOS spells accents differently from other systems, and the splits must agree.
+    labels = [unicodedata.normalize("NFC", file.parts[depth + bool(inner)]) for file in used]
+    n = len(members[splits[0]])
+    test = (images[n:], labels[n:]) if n < len(used) else ()
+    return make_data(images[:n], labels[:n], *test, name=str(path))
+
+
+def list_files(path: Path, stack: contextlib.ExitStack) -> Files:
+    """The files of a folder, zip or tar, less the litter that desktops leave. Nothing is unpacked."""
+    found: dict[str, Any] = {}
+    litter = re.compile(r"(?i)(^|/)(\.[^/.]|\.\.[^/]|__macosx|(thumbs\.db|desktop\.ini|icon\r)$)")
+    if path.is_dir():
+        pending = [(path, "", {path.resolve()})]
+        for folder, prefix, above in pending:
+            for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+                if not entry.is_dir():
+                    found[prefix + entry.name] = functools.partial(open, entry.path, "rb")
+                elif not litter.search(entry.name) and (real := Path(entry).resolve()) not in above:
+                    pending.append((Path(entry), f"{prefix}{entry.name}/", above | {real}))
+    elif tarfile.is_tarfile(path):
+        tar: Any = stack.enter_context(tarfile.open(path))  # noqa: SIM115
+        found = {m.name: functools.partial(tar.extractfile, m) for m in tar if not m.isdir()}
+        tar.fileobj.seek(tar.offset)  # tarfile takes a cut for the end, and skips gzip's checksum
+        if set(tar.fileobj.read()) != {0}:
+            raise ValueError("it is cut short or damaged")
+    elif zipfile.is_zipfile(path):
+        archive = stack.enter_context(zipfile.ZipFile(path))
+        for member in (member for member in archive.infolist() if not member.is_dir()):
+            name = member.filename
+            with contextlib.suppress(UnicodeError):  # many tools write UTF-8 without saying so
+                name = name if member.flag_bits & 0x800 else name.encode("cp437").decode()
+            found[name.replace("\\", "/")] = functools.partial(archive.open, member)
+    else:
+        raise ValueError("it is not a folder or a whole tar, zip or .npz")
+    return {
+        PurePath(path, name): opener for name, opener in found.items() if not litter.search(name)
+    }
+
+
+def load_data(path: str | Path | None = None, image_size: int | tuple[int, ...] = 0) -> Data:
+    """Read a set in any form that is known here. No path means CIFAR-10, and "demo" a generated set."""
+    size = (image_size, image_size) if isinstance(image_size, int) else image_size
+    resized = size if image_size else None
+    if resized and not SMALLEST <= min(size) <= max(size) <= MAX_SIDE:
+        raise BadInput(f"--image-size must be from {SMALLEST} to {MAX_SIDE}, not {image_size}")
+    if path is None or path == "demo":
+        return demo_data(resized) if path else find_cifar10(image_size)
+    if not (path := Path(path).expanduser()).exists():
+        raise BadInput(f"--data {path} does not exist; give a folder, tar, zip or .npz, or demo")
+    with blame(path), contextlib.ExitStack() as stack:
+        files = list_files(path, stack)
+        if len(files) > MAX_IMAGES:
+            raise BadInput(f"{path} has {len(files):,} files; use at most {MAX_IMAGES:,}")
+        cifars = [(f.parent, layout) for layout in CIFARS for f in files if f.name in layout[1]]
+        if len({layout[0] for _, layout in cifars}) > 1:
+            raise BadInput(f"{path} holds CIFAR-10 and CIFAR-100; give --data the folder of one")
+        if cifars:
+            return read_cifar(files, *cifars[0], resized)
+        if path.is_file() and any(file.suffix == ".npy" for file in files):
+            return read_npz(files, path, resized)
+        packed = [
+            f for f in files if re.search(r"(?i)(\.(npz|zip|tgz|tar(\.\w+)?)|_archive)$", f.name)
+        ]
+        if path.is_dir() and packed and all(f.parent == path or f in packed for f in files):
+            if len(packed) > 1:
+                raise BadInput(f"{path} holds several sets; give --data one, such as {packed[0]}")
+            return load_data(Path(packed[0]), image_size)
+        return read_folders(files, path, resized)
+
+
+MIRROR = "https://www.cs.toronto.edu/~kriz/"  # or the environment's SPEEDY_CIFAR_MIRROR
+ARCHIVES = {  # name: MD5
+    "cifar-10-binary.tar.gz": "c32a1d4ab5d03f1284b67883e8d87530",
+    "cifar-10-python.tar.gz": "c58f30108f718f92721af3b95e74349a",
+}
+TIMEOUT = 6.0  # seconds of silence that end a try; twice that without progress ends the download
+
+
+def fetch(url: str, part: Path) -> None:
+    """One try at completing the file `part`. urllib follows redirects and checks certificates."""
+    have, started = part.stat().st_size, time.perf_counter()
+    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
+    with urllib.request.urlopen(request, timeout=TIMEOUT) as reply:
+        if reply.headers.get_content_type() == "text/html":
+            raise OSError("the server sent a web page")
+        with part.open("ab" if reply.status == 206 else "wb") as file:
+            total = file.tell() + int(reply.headers.get("Content-Length", 0))
+            while chunk := reply.read1(2**18):
+                file.write(chunk)
+                progress("Downloading", file.tell(), total, started)
+            if file.tell() < total:
+                raise OSError("the connection was cut")
+
+
+def download(url: str, part: Path, md5: str) -> None:
+    """Try until `part` has the checksum, for as long as each try gets further."""
+    furthest, deadline = 0, time.monotonic() + 2 * TIMEOUT
+    while True:
+        try:
+            part.touch()
+            fetch(url, part)
+        except (OSError, http.client.HTTPException) as error:
+            problem, status = error, getattr(error, "code", None)
+        else:
+            problem, status = OSError("the checksum is wrong"), 416  # 416: nothing more to send
+        if (
+            status == 416
+            and hashlib.md5(part.read_bytes(), usedforsecurity=False).hexdigest() == md5
+        ):
+            return
+        if status == 416:
+            part.unlink()
+        elif part.stat().st_size > furthest:
+            furthest, deadline = part.stat().st_size, time.monotonic() + 2 * TIMEOUT
+        if status == 404 or time.monotonic() > deadline:
+            raise problem
+        time.sleep(TIMEOUT / 6)
+
+
+def find_cifar10(image_size: int | tuple[int, ...]) -> Data:
+    """Use a copy that this script, torchvision or Keras left, or else download one."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "speedy-cifar")
+    keras = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras", "datasets")
+    ours, mirror = cache / "cifar-10", os.environ.get("SPEEDY_CIFAR_MIRROR") or MIRROR
+    places = [Path(), Path("data"), Path("cifar10"), Path.home() / "data", keras]
+    patterns = ["cifar-10-batches-*", *ARCHIVES] if not ours.exists() else []
+    for found in (f for place in places for name in patterns for f in sorted(place.glob(name))):
+        try:
+            data = load_data(found, image_size)
+        except BadInput as error:
+            say(f"Passing over a cached copy: {error}")
+        else:
+            return data._replace(name=f"{data.name} from {found}")
+    try:
+        cache.mkdir(parents=True, exist_ok=True)
+        with FileLock(cache / "lock"):  # of several processes, one downloads and the rest wait
+            for name, md5 in ARCHIVES.items():
+                if ours.exists():
+                    break
+                say(f"Downloading {(url := mirror.rstrip('/') + '/' + name)} to {cache}")
+                try:
+                    download(url, part := cache / f"{name}.part", md5)
+                except urllib.error.HTTPError as error:  # a mirror may have only the other version
+                    if error.code == 404 and name != [*ARCHIVES][-1]:
+                        continue
+                    raise
+                with tarfile.open(part) as tar:
+                    tar.extractall(cache / "unpacking", filter="data")
+                (cache / "unpacking").rename(ours)  # it appears whole or not at all
+                part.unlink()
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        way_out = "give a copy with --data PATH, or try --data demo"
+        raise BadInput(f"cannot download CIFAR-10 ({brief(error)}); {way_out}") from error
+    return load_data(ours, image_size)
+
+
+DEMO = "generated demo patterns (not CIFAR-10)"
+DEMO_HYP = {"width": 16, "batch_size": 128, "epochs": 4.0}  # small enough for any laptop
+
+
+def demo_data(size: Size = None) -> Data:
+    """Five patterns, coarse or fine, under noise. Their colours are random, and so tell nothing."""
+    n, rng = 6000, np.random.default_rng(0)
+    labels, grid = np.arange(n) % 10, np.arange(32, dtype=np.float32)
+    pace = np.where(labels < 5, 0.5, 1.1)[:, None, None] * rng.uniform(0.85, 1.15, (n, 1, 1))
+    y, x = (pace * (axis - rng.uniform(8, 24, (n, 1, 1))) for axis in (grid[:, None], grid))
+    waves = np.empty((n, 32, 32, 1), np.float32)
+    patterns: dict[str, Callable[[Any, Any], Any]] = {  # each is its own mirror image
+        "rows": lambda y, x: np.sin(y),
+        "columns": lambda y, x: np.sin(x),
+        "checks": lambda y, x: np.sin(y) * np.sin(x),
+        "diamonds": lambda y, x: np.sin(y + x) * np.sin(y - x),
+        "rings": lambda y, x: np.sin(np.hypot(y, x)),
+    }
+    for k, pattern in enumerate(patterns.values()):
+        waves[k::5, ..., 0] = pattern(y[k::5], x[k::5])
+    ground, ink = rng.integers(70, 186, (n, 1, 1, 3), np.int16), rng.normal(0, 35, (n, 1, 1, 3))
+    noise = 30 * rng.standard_normal((n, 32, 32, 3), np.float32)
+    images = (
+        (ground + ink.astype(np.float32) * np.sign(waves) + noise).clip(0, 255).astype(np.uint8)
+    )
+    classes = [f"{grain} {name}" for grain in ("coarse", "fine") for name in patterns]
+    arrays = images[:5000], labels[:5000], images[5000:], labels[5000:]
+    return make_data(*arrays, classes=classes, name=DEMO, size=size)
+
+
+def by_content(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, str]:
+    """The set in an order that its files' order cannot change, and its fingerprint."""
+    pairs = zip(images.permute(0, 2, 3, 1).contiguous().numpy(), labels.tolist(), strict=True)
+    keys = [hashlib.sha256(image).digest() + b"%d" % label for image, label in pairs]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    fingerprint = hashlib.sha256(b"".join(keys[i] for i in order)).hexdigest()[:16]
+    return images[torch.tensor(order)], labels[torch.tensor(order)], fingerprint
+
+
+def stratified(labels: Tensor, share: float) -> Tensor:
+    """A mask of `share` of each class. Its seed is fixed, so that every run gets the same images."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    order = order[labels[order].argsort(stable=True)]  # shuffled within each class
+    mask = torch.zeros(len(labels), dtype=torch.bool)
+    for members in order.split(labels.bincount().tolist()):
+        mask[members[: max(1, round(share * len(members)))]] = True
+    return mask
+
+
+def hold_out(images: Tensor, labels: Tensor, share: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    held = stratified(labels, share) & (labels.bincount() > 1)[labels]  # a lone image trains
+    return images[~held], labels[~held], images[held], labels[held]
+
+
+def select(data: Data, h: Hyp) -> tuple[Data, str]:
+    """What a run sees, and its fingerprint. A validation split takes the test set's place."""
+    images, labels, fingerprint = by_content(data.train_images, data.train_labels)
+    test_images, test_labels = data.test_images, data.test_labels
+    if h["validation"]:
+        images, labels, test_images, test_labels = hold_out(images, labels, h["validation"])
+    if h["subset"] < 1 and len(labels):
+        kept = stratified(labels, h["subset"])
+        images, labels = images[kept], labels[kept]
+    if len(labels) < 2 or not len(test_labels):
+        raise BadInput("too few images to train and score; add some, or lower --validation")
+    fingerprint += by_content(test_images, test_labels)[2]
+    return Data(images, labels, test_images, test_labels, data.classes, data.name), fingerprint
+
+
+# ==================================================================================================
+# 3. Augmentation. An epoch is planned as small tables of coordinates, and a batch is one gather.
+# ==================================================================================================
+
+
+class Scale(NamedTuple):
+    """Each channel's mean and deviation over the training set, (C,) in units of 0-255."""
+
+    mean: Tensor
+    std: Tensor
+
+    @staticmethod
+    def of(images: Tensor) -> Scale:
+        parts = images.split(max(1, 2**23 // images[0].numel()))  # never the whole set as floats
+        pixels = images.numel() // images.shape[1]
+        mean = torch.stack([p.float().sum((0, 2, 3)) for p in parts]).sum(0) / pixels
+        squares = [(p - mean[:, None, None]).square().sum((0, 2, 3)) for p in parts]
+        return Scale(mean, (torch.stack(squares).sum(0) / pixels).sqrt().clamp(min=1))
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return (images - self.mean[:, None, None]) / self.std[:, None, None]
+
+
+def crop_coordinates(shifts: Tensor, size: int) -> Tensor:
+    """(n,) shifts -> (n, size) source coordinates. Reflecting them saves a padded copy of the set."""
+    wanted = shifts[:, None] + torch.arange(size, device=shifts.device)
+    return size - 1 - (size - 1 - wanted.abs()).abs()
+
+
+def span(starts: Tensor, length: int, size: int) -> Tensor:
+    """(n,) starts -> (n, size), true for `length` places from each start: one side of a square."""
+    offset = torch.arange(size, device=starts.device) - starts[:, None]
+    return (offset >= 0) & (offset < length)
+
+
+def hard_examples(error: Tensor, count: int, rng: torch.Generator | None) -> Tensor:
+    """[fast] Draw `count` images without replacement, each in proportion to its last error.
+
+    Every image waits an exponential time at its own rate, and the first to arrive are taken. The
+    0.02 brings the easiest back now and then, in case the net has forgotten them.
+    """
+    arrival = torch.empty_like(error).exponential_(generator=rng) / (error + 0.02)
+    return arrival.topk(count, largest=False).indices
+
+
+class Loader:
+    """Augmented batches from uint8 images that stay on the device."""
+
+    def __init__(self, data: Data, h: Hyp, scale: Scale, rng: torch.Generator | None) -> None:
+        self.data, self.h, self.scale, self.rng = data, h, scale, rng
+        self.device, count = data.train_labels.device, len(data.train_labels)
+        self.pixels = data.train_images.permute(0, 2, 3, 1).flatten(0, 2)  # (N * H * W, C), a view
+        self.flipped = self.integers(0, 1, count).bool()  # how each image was last shown
+        self.error = torch.ones(count, device=self.device)  # how wrong the net last was about it
+
+    def integers(self, low: int, high: int, count: int) -> Tensor:
+        return torch.randint(low, high + 1, (count,), device=self.device, generator=self.rng)
+
+    def uniform(self, reach: float, count: int) -> Tensor:
+        values = torch.empty(count, 1, 1, 1, device=self.device)
+        return values.uniform_(-reach, reach, generator=self.rng)
+
+    def draw(self, count: int, hard: bool) -> Tensor:
+        """Which images an epoch sees, in a random order."""
+        among = count if hard else len(self.error)
+        order = torch.randperm(among, device=self.device, generator=self.rng)
+        return hard_examples(self.error, count, self.rng)[order] if hard else order[:count]
+
+    def flips(self, ids: Tensor) -> Tensor:
+        if not self.h["alternate_mirror"]:
+            return self.integers(0, 1, len(ids)).bool()
+        self.flipped[ids] = ~self.flipped[ids]  # [fast] two showings are sure to cover both sides
+        return self.flipped[ids]
+
+    def batches(self, ids: Tensor, batch: int, cutmix: int) -> Iterator[tuple[Tensor, ...]]:
+        """Yield ids (B,), scaled fp32 images (B, C, H, W) and soft labels (B, classes)."""
+        h, n, (height, width) = self.h, len(ids), self.data.train_images.shape[2:]
+        reach, side = (min(pixels, height - 1, width - 1) for pixels in (h["translate"], cutmix))
+        rows = crop_coordinates(self.integers(-reach, reach, n), height)  # (n, H)
+        cols = crop_coordinates(self.integers(-reach, reach, n), width)  # (n, W)
+        if h["mirror"]:
+            cols = torch.where(self.flips(ids)[:, None], cols.flip(1), cols)
+        rows = (ids[:, None] * height + rows) * width  # where each row starts in `self.pixels`
+        cut_rows = span(self.integers(0, height - side, n), side, height)
+        cut_cols = span(self.integers(0, width - side, n), side, width)
+        # Scaling, brightness and contrast are together one multiply-add: (n, 1, 1, C) each.
+        gain = (1 + self.uniform(h["contrast"], n)) / self.scale.std
+        offset = (self.uniform(h["brightness"], n) * self.scale.std - self.scale.mean) * gain
+        labels = self.data.train_labels[ids]
+
+        for b in (slice(start, start + batch) for start in range(0, n, batch)):
+            source = rows[b, :, None] + cols[b, None, :]  # (B, H, W)
+            targets = F.one_hot(labels[b], len(self.data.classes)).float()
+            if side:  # CutMix: the square, and its share of the label, come from the image before
+                square = cut_rows[b, :, None] & cut_cols[b, None, :]
+                source = torch.where(square, source.roll(1, 0), source)
+                targets = targets.lerp(targets.roll(1, 0), side**2 / (height * width))
+            images = torch.addcmul(offset[b], self.pixels[source], gain[b])  # (B, H, W, C)
+            yield ids[b], images.permute(0, 3, 1, 2), targets
+
+
+def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
+    """[fast] Progressive resizing: coarse shapes are learnt first, and as well from small images."""
+    return images if images.shape[2:] == size else F.interpolate(images, size, mode="bilinear")
+
+
+# ==================================================================================================
+# 4. The network, after the max-pool that it uses.
+#
+# PyTorch's max-pool saves an int64 index for each window, as many bytes as its whole fp16 input.
+# One byte naming the winning corner is enough. As in PyTorch, the first of equals wins, as does NaN.
+# ==================================================================================================
+
+
+def pool_kernel(
+    big: tl.tensor, small: tl.tensor, mask: tl.tensor,  # (B, H, W, C), then (B, H/2, W/2, C) twice
+    count: tl.tensor, H: tl.tensor, W: tl.tensor,
+    C: tl.constexpr, BACKWARD: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Triton: pool `big` into `small`, or tile the gradient `small` through the mask into `big`."""
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live = i < count
+    row, col = i // C // (W // 2), i // C % (W // 2)  # rows count on through the batch
+    window = big + ((row // (H // 2) * H + row % (H // 2) * 2) * W + col * 2) * C + i % C
+    if BACKWARD:
+        grad, winner = tl.load(small + i, live), tl.load(mask + i, live)
+        for k in tl.static_range(4):
+            tl.store(window + (k // 2 * W + k % 2) * C, tl.where(winner == k, grad, 0.0), live)
+    else:
+        best, winner = tl.load(window, live), tl.zeros((BLOCK,), tl.uint8)
+        for k in tl.static_range(1, 4):
+            value = tl.load(window + (k // 2 * W + k % 2) * C, live)
+            wins = (value > best) | (value != value)
+            best, winner = tl.where(wins, value, best), tl.where(wins, k, winner)
+        tl.store(small + i, best, live)
+        tl.store(mask + i, winner, live)
+
+
+@functools.cache
+def jitted_pool_kernel() -> Any:
+    return triton.jit(pool_kernel)  # not a decorator: this fails where the source cannot be read
+
+
+def launch_pool(big: Tensor, small: Tensor, mask: Tensor, backward: bool) -> None:
+    count, block = small.numel(), 1024  # 8 values a thread: 16-byte loads in fp16
+    kernel = jitted_pool_kernel()[(math.ceil(count / block),)]
+    kernel(big, small, mask, count, *big.shape[1:], backward, block)
+
+
+class MaskPool(torch.autograd.Function):
+    """2x2 max-pool of (B, H, W, C): by the kernel, or in operations that Inductor can fuse."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.shape = batch, height, width, channels = x.shape
+        mask = x.new_empty(batch, height // 2, width // 2, channels, dtype=torch.uint8)
+        if torch.compiler.is_compiling():
+            corners = [x[:, i : height - 1 + i : 2, j : width - 1 + j : 2] for i, j in CORNERS]
+            best, mask = corners[0], torch.zeros_like(mask)
+            for k, value in enumerate(corners[1:], 1):
+                wins = (value > best) | value.isnan()
+                best, mask = torch.where(wins, value, best), torch.where(wins, k, mask)
+        else:
+            best = torch.empty_like(mask, dtype=x.dtype)
+            launch_pool(x.contiguous(), best, mask, backward=False)
+        ctx.save_for_backward(mask)
+        ctx.compiled = torch.compiler.is_compiling()
+        return best
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (mask,), (batch, height, width, channels) = ctx.saved_tensors, ctx.shape
+        if ctx.compiled:  # tiles are (B, H/2, 2, W/2, 2, C)
+            corner = torch.arange(4, dtype=torch.uint8, device=grad.device).view(2, 1, 2, 1)
+            tiles = torch.where(mask[:, :, None, :, None] == corner, grad[:, :, None, :, None], 0)
+            even = tiles.reshape(batch, height // 2 * 2, width // 2 * 2, channels)
+            return F.pad(even, (0, 0, 0, width % 2, 0, height % 2))
+        big = grad.new_zeros(ctx.shape) if height % 2 or width % 2 else grad.new_empty(ctx.shape)
+        launch_pool(big, grad.contiguous(), mask, backward=True)
+        return big
+
+
+CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
+KERNEL_PASSED: set[tuple[torch.device, torch.dtype]] = set()  # filled by `check_pool_kernel`
+
+
+def plain_pool(x: Tensor) -> Tensor:
+    return F.max_pool2d(x, 2)
+
+
+def mask_pool(x: Tensor) -> Tensor:
+    return MaskPool.apply(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def best_pool(x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return mask_pool(x)
+    passed = (x.device, x.dtype) in KERNEL_PASSED and x.numel() < 2**31  # it counts in int32
+    return mask_pool(x) if passed else plain_pool(x)
+
+
+def now(device: torch.device) -> float:
+    """The time once the device has finished all that it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+@functools.cache
+def check_pool_kernel(device: torch.device, dtype: torch.dtype, batch: int = 512) -> str | None:
+    """Allow the kernel if it equals PyTorch's pool on this device and is faster, or say why not."""
+
+    def trial(pool: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor, float]:
+        started = now(device)
+        y = pool(x)
+        return y, torch.autograd.grad(y, x, y.detach())[0], now(device) - started
+
+    try:
+        for side in (7, 30):  # odd, then even; few values, so ties and all-negative windows abound
+            x = torch.randint(-4, 3, (batch, side, side, 64), device=device, dtype=dtype)
+            x = x.permute(0, 3, 1, 2).requires_grad_()
+            ours, theirs = ([trial(pool, x) for _ in range(4)] for pool in (mask_pool, plain_pool))
+            if not (ours[0][0].equal(theirs[0][0]) and ours[0][1].equal(theirs[0][1])):
+                raise ValueError("its values are wrong")
+        if min(t[2] for t in ours) > min(t[2] for t in theirs):
+            raise ValueError("it is slower here")
+    except Exception as error:
+        say(note := f"The Triton max-pool is off ({brief(error)}); using PyTorch's.")
+        return note
+    KERNEL_PASSED.add((device, dtype))
+    return None
+
+
+def whitening_filters(images: Tensor, scale: Scale, eps: float, centre: bool) -> Tensor:
+    """(4C, C, 2, 2) filters whose outputs are uncorrelated and of about unit variance.
+
+    Neighbouring pixels are nearly equal, so a few directions hold almost all of a patch's variance,
+    and gradient descent would crawl along the rest.
+    """
+    sums, products = [], []
+    for part in images.split(max(1, 2**21 // images[0].numel())):
+        windows = scale(part).unfold(2, 2, 1).unfold(3, 2, 1)  # (n, C, H-1, W-1, 2, 2)
+        patches = windows.permute(0, 1, 4, 5, 2, 3).flatten(1, 3).flatten(2)  # (n, 4C, positions)
+        sums.append(patches.mean(2).sum(0))
+        products.append((patches @ patches.mT).sum(0) / patches.shape[2])
+    # One covariance for the whole set. It is tiny, so the CPU takes it: not every GPU has `eigh`.
+    mean, moments = (torch.stack(s).cpu().double().sum(0) / len(images) for s in (sums, products))
+    values, vectors = torch.linalg.eigh(moments - mean.outer(mean) if centre else moments)
+    return (vectors / (values.clamp(min=0) + eps).sqrt()).T.reshape(len(mean), -1, 2, 2).float()
+
+
+class Stem(nn.Module):
+    """Frozen whitening, then a learnt projection or [fast] both signs and a bias; then GELU."""
+
+    filters: Tensor
+
+    def __init__(self, h: Hyp, channels: int) -> None:
+        super().__init__()
+        self.h, patch = h, 4 * channels
+        self.outputs = 2 * patch if h["both_signs"] else max(1, h["width"] // 2)
+        self.register_buffer("filters", torch.eye(patch).view(patch, channels, 2, 2))
+        if h["both_signs"]:
+            self.bias = nn.Parameter(torch.empty(self.outputs).uniform_(-1, 1) / math.sqrt(patch))
+        else:
+            self.projection = nn.Linear(patch, self.outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.h["both_signs"]:  # GELU all but drops what is negative; its twin carries it
+            x = F.conv2d(x, torch.cat([self.filters, -self.filters]).to(x), self.bias.to(x))
+        elif self.h["fold"]:  # two linear maps are one, and the 12-channel map is never written
+            x = F.conv2d(x, torch.tensordot(self.projection.weight, self.filters, dims=1).to(x))
+        else:
+            x = F.conv2d(
+                F.conv2d(x, self.filters.to(x)), self.projection.weight[..., None, None].to(x)
+            )
+        return F.gelu(x)
+
+
+class Conv(nn.Conv2d):
+    """3x3. The weight stays fp32, so that small updates count, and is cast for each use."""
+
+    def __init__(self, h: Hyp, inputs: int, outputs: int, pooled: bool) -> None:
+        super().__init__(inputs, outputs, 3, bias=False)
+        self.trim = pooled and h["trim"]
+        if h["dirac"]:
+            nn.init.dirac_(self.weight.data[:inputs])
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.trim and x.shape[2] % 2 and x.shape[3] % 2:
+            # The pool drops an odd map's last row and column, so pad only the top and the left.
+            return F.conv2d(F.pad(x, (1, 0, 1, 0)), self.weight.to(x))
+        return F.conv2d(x, self.weight.to(x), padding=1)
+
+
+class BatchNorm(nn.BatchNorm2d):
+    """In fp32, where an eps of 1e-12 is not zero. The scale is frozen, not absent: cuDNN needs it."""
+
+    def __init__(self, h: Hyp, channels: int) -> None:
+        super().__init__(channels, eps=1e-12, momentum=h["bn_momentum"])
+        self.weight.requires_grad = False
+        self.num_batches_tracked = None  # unused, and counting costs a launch
+
+
+class Group(nn.Module):
+    """Convolve, halve the map, convolve. Pooling first leaves BatchNorm a quarter of the work."""
+
+    def __init__(self, h: Hyp, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv1, self.norm1 = Conv(h, inputs, outputs, pooled=True), BatchNorm(h, outputs)
+        self.conv2, self.norm2 = Conv(h, outputs, outputs, pooled=False), BatchNorm(h, outputs)
+        self.pool = best_pool if h["mask_pool"] else plain_pool
+        self.activation, self.residual = getattr(F, h["activation"]), h["residual"]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.activation(self.norm1(self.pool(self.conv1(x))))
+        y = self.activation(self.norm2(self.conv2(x)))
+        return x + y if self.residual else y
+
+
+class SpeedyResNet(nn.Module):
+    """Scaled images, in any precision, to fp32 logits. Shapes are those of `speedy` on CIFAR-10."""
+
+    def __init__(self, h: Hyp, channels: int = 3, classes: int = 10) -> None:
+        super().__init__()
+        a, b, c = (math.ceil(h["width"] * k) for k in (1, h["widen_second"], h["widen_third"]))
+        self.stem = Stem(h, channels)  # (B, 32, 31, 31)
+        self.groups = nn.Sequential(
+            Group(h, self.stem.outputs, a),  # (B, 64, 15, 15)
+            Group(h, a, b),  # (B, 256, 7, 7)
+            Group(h, b, c),  # (B, 512, 3, 3)
+        )
+        self.head = nn.Linear(c, classes, bias=False)
+        self.logit_scale = h["logit_scale"] / (c if h["unit_head"] else 1)
+        if h["unit_head"]:
+            nn.init.normal_(self.head.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.groups(self.stem(x))
+        # The maximum over the map, taken so that its gradient is channels-last too: (B, 512).
+        x = x.permute(0, 2, 3, 1).flatten(1, 2).max(1).values
+        return self.head(x.float()) * self.logit_scale
+
+    @torch.no_grad()
+    def normalise_rows(self) -> None:
+        """p-norm weight normalisation: the rows may turn, but not grow or shrink."""
+        for layer, p in ((getattr(self.stem, "projection", None), 2.2), (self.head, 5)):
+            if layer is not None:
+                layer.weight.div_(layer.weight.norm(p, dim=1, keepdim=True))
+
+
+def forward(net: nn.Module, x: Tensor) -> Tensor:
+    """fp32 logits. SpeedyResNet casts its own weights; any other model runs under autocast."""
+    if isinstance(net, SpeedyResNet) or x.dtype == torch.float32:
+        return net(x)
+    with torch.autocast(x.device.type, x.dtype):
+        return net(x).float()
+
+
+# ==================================================================================================
+# 5. Schedule, optimizers and Lookahead-EMA
+# ==================================================================================================
+
+
+class Phase(NamedTuple):
+    """All that sets a step's shapes. A run has only a few, and each is warmed up once."""
+
+    batch: int
+    size: tuple[int, ...]
+    frozen: int  # stages that need no gradient: 0, 1 (the stem) or 2 (the first group too)
+
+
+class Schedule:
+    """What happens when. It is arithmetic on the host, so no step has to ask the GPU anything."""
+
+    def __init__(self, h: Hyp, shape: Sequence[int]) -> None:
+        self.h, self.size = h, shape[2:]
+        self.batch = min(h["batch_size"], shape[0])
+        self.per_epoch = shape[0] // self.batch
+        self.steps = max(1, round(h["epochs"] * self.per_epoch))
+        self.epochs = math.ceil(self.steps / self.per_epoch)
+
+    def rate(self, step: int) -> float:
+        """One cycle, as a share of the peak rate: straight up, then straight down."""
+        h, done = self.h, step / self.steps
+        if done < h["warmup"]:
+            return done / h["warmup"]
+        fallen = min(1, (done - h["warmup"]) / max(h["decay_until"] - h["warmup"], 1e-9))
+        return 1 - fallen * (1 - h["final_lr_ratio"])
+
+    def cutmix(self, epoch: int) -> int:
+        return self.h["cutmix"] if epoch >= self.h["epochs"] - self.h["cutmix_epochs"] else 0
+
+    def ema_decay(self, done: int) -> float | None:
+        """The average's share in the blend after `done` steps, or None if there is no blend."""
+        h, start = self.h, self.h["epochs"] - self.h["ema_epochs"]
+        start = math.floor(start) if h["ema_epochs"] >= 1 else start
+        due = done % h["ema_every"] == 0 or done == self.steps
+        if h["ema_epochs"] and due and done > round(start * self.per_epoch):
+            return h["ema_decay"] * (done / self.steps) ** h["ema_warmup"]
+        return None
+
+    def phase(self, step: int) -> Phase:
+        """[fast] Batches shrink, images grow in two stages, and the first layers stop learning."""
+        h, batch, done = self.h, self.batch, (step + 0.5) / self.steps
+        if step // self.per_epoch >= h["full_epochs"]:
+            batch = min(batch, max(2, round(batch * h["sample_share"])))
+        stage = 2 if done >= h["grow_until"] else int(2 * done / h["grow_until"])
+        scale = h["start_scale"] + (1 - h["start_scale"]) * stage / 2
+        size = tuple(max(SMALLEST, round(side * scale)) for side in self.size)
+        stem_frozen = h["both_signs"] and step >= h["stem_bias_steps"]
+        return Phase(batch, size, 2 if done >= h["freeze_after"] else int(stem_frozen))
+
+
+def orthogonalise(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """[fast] Push every singular value of each (rows, columns) matrix in a stack towards 1.
+
+    Three Newton-Schulz steps do it roughly, which is enough, and with matrix products alone.
+    """
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)  # now small enough for fp16
+    for _ in range(3):
+        gram = x @ x.mT
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.7391, alpha=2.0843), x, beta=3.4576)
+    return x
+
+
+def muon_update(
+    weights: list[Tensor], grads: list[Tensor], velocities: list[Tensor],
+    rate: Any, momentum: float, decay: float, dtype: torch.dtype,
+) -> None:  # fmt: skip
+    torch._foreach_mul_(velocities, momentum)
+    torch._foreach_add_(velocities, grads)
+    updates = torch._foreach_add(grads, velocities, alpha=momentum)  # Nesterov
+    for shape in dict.fromkeys(tuple(w.shape) for w in weights):  # one batch for each shape
+        alike = [i for i, w in enumerate(weights) if w.shape == shape]
+        stack = torch.stack([updates[i].movedim(1, -1) for i in alike])  # (n, filters, 3, 3, C)
+        steps = orthogonalise(stack.flatten(2), dtype).view_as(stack).float() * rate
+        torch._foreach_sub_([weights[i] for i in alike], list(steps.movedim(-1, 2)))
+    torch._foreach_mul_(weights, 1 - rate * decay)
+
+
+class Muon(Optimizer):
+    """[fast] Momentum whose update is orthogonalised, so that rare directions learn as fast."""
+
+    def __init__(self, weights: Iterable[Tensor], dtype: torch.dtype, **defaults: float) -> None:
+        super().__init__(weights, defaults)
+        self.dtype, self.update, self.rescaled_at = dtype, muon_update, 0
+        self.weights = self.param_groups[0]["params"]
+        for weight in self.weights:
+            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        group, live = self.param_groups[0], [w for w in self.weights if w.grad is not None]
+        grads, velocities = [w.grad for w in live], [self.state[w]["momentum_buffer"] for w in live]
+        self.update(
+            live, grads, velocities, group["lr"], group["momentum"], group["decay"], self.dtype
+        )
+
+    @torch.no_grad()
+    def rescale(self, step: int, steps: int) -> None:
+        """Reset each weight's norm: often at first, then rarely, so growth lowers the real rate."""
+        if step + 1 - self.rescaled_at >= 2 + 16 * step // steps:
+            self.rescaled_at = step + 1
+            for weight in self.weights:
+                weight.mul_(math.sqrt(len(weight)) / weight.norm())
+
+
+def make_optimizers(net: nn.Module, h: Hyp, dtype: torch.dtype, fused: bool) -> list[Optimizer]:
+    """SGD, with Muon beside it if asked. A CUDA graph needs `fused`, whose rate is on the device."""
+    shrink, members = h["weight_decay"] * h["batch_size"], defaultdict(list)
+    for name, p in net.named_parameters():
+        if p.requires_grad:
+            kind = "muon" if h["muon"] and p.ndim == 4 else "weights" if p.ndim > 1 else "biases"
+            members[name if name == "stem.bias" else kind].append(p)
+    filters, groups = members.pop("muon", []), []
+    for name, params in members.items():
+        rate = h["lr"] if name == "weights" else h["bias_lr"]
+        # PyTorch multiplies the decay by the rate; dividing first makes all shrink equally fast.
+        groups.append({"name": name, "params": params, "lr": rate, "weight_decay": shrink / rate})
+    sgd = torch.optim.SGD(
+        groups, momentum=h["momentum"], nesterov=h["momentum"] > 0, foreach=not fused, fused=fused
+    )
+    if not filters:
+        return [sgd]
+    return [sgd, Muon(filters, dtype, lr=h["muon_lr"], momentum=h["muon_momentum"], decay=shrink)]
+
+
+class LookaheadEMA:
+    """A running average of the net, from which the net restarts after every blend."""
+
+    def __init__(self, net: nn.Module) -> None:
+        # These share the net's memory, and include BatchNorm's running statistics.
+        self.live = {k: t for k, t in net.state_dict().items() if t.is_floating_point()}
+        self.average: dict[str, Tensor] = {}
+
+    def blend(self, decay: float) -> None:
+        self.average = self.average or {name: t.clone() for name, t in self.live.items()}
+        live, average = list(self.live.values()), list(self.average.values())
+        torch._foreach_lerp_(average, live, 1 - decay)
+        torch._foreach_copy_(live, average)  # in place: the optimizers hold these very tensors
+
+
+# ==================================================================================================
+# 6. Evaluation, with test-time augmentation (TTA)
+# ==================================================================================================
+
+
+def memory_format(h: Hyp) -> torch.memory_format:
+    return torch.channels_last if h["channels_last"] else torch.contiguous_format
+
+
+def views(h: Hyp) -> list[tuple[int, bool, float]]:
+    """Each view's diagonal shift, whether it is mirrored, and its weight. The first is the image."""
+    shifts = {0: 0.5, -1: 0.25, 1: 0.25} if h["tta"] == 6 else {0: 1.0}
+    flips = (False, True) if h["mirror"] and h["tta"] > 1 else (False,)
+    return [(shift, flip, share / len(flips)) for shift, share in shifts.items() for flip in flips]
+
+
+@torch.no_grad()
+def evaluate(
+    net: nn.Module, images: Tensor, scale: Scale, h: Hyp, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Logits (N, classes) of uint8 images, with TTA and without."""
+
+    def look(images: Tensor, shift: int, flip: bool) -> Tensor:
+        logits = []
+        for part in images.split(h["batch_size"]):
+            x = scale(part)
+            x = F.pad(x, (-shift, shift, -shift, shift), mode="reflect") if shift else x
+            x = x.flip(3) if flip else x
+            logits.append(forward(net, x.to(dtype, memory_format=memory_format(h))))
+        return torch.cat(logits)
+
+    net.eval()
+    (_, _, own_weight), *others = views(h)
+    plain = look(images, 0, False)
+    # [fast] More views seldom change a confident answer, so spend them on the closest calls.
+    first, second = plain.topk(2).values.T
+    unsure = (first - second).topk(math.ceil(h["tta_share"] * len(plain)), largest=False).indices
+    blend, images = plain[unsure] * own_weight, images[unsure]
+    for shift, flip, weight in others:
+        blend += weight * look(images, shift, flip)
+    return plain.index_copy(0, unsure, blend), plain
+
+
+def score(logits: Tensor, labels: Tensor) -> tuple[float, float]:
+    """The mean loss, unsmoothed, and the accuracy."""
+    loss = finite(F.cross_entropy(logits, labels).item())
+    return loss, int((logits.argmax(1) == labels).sum()) / len(labels)
+
+
+def finite(loss: float) -> float:
+    if not math.isfinite(loss):
+        raise Diverged(f"the loss became {loss}; lower --lr, or try --precision fp32")
+    return loss
+
+
+# ==================================================================================================
+# 7. Training
+# ==================================================================================================
+
+
+def loss_of(
+    net: nn.Module, images: Tensor, targets: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed loss, the number of right answers, and each image's error (B,) from 0 to 1."""
+    logits = forward(net, images)
+    loss = F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="sum")
+    belief = (logits.detach().softmax(1) * targets).sum(1)
+    enough = 1 - smoothing + smoothing / targets.shape[1]  # all that the smoothed label asks for
+    return loss, (logits.argmax(1) == targets.argmax(1)).sum(), 1 - (belief / enough).clamp(max=1)
+
+
+def cuda_graph(step: Callable[..., Any], net: nn.Module, *inputs: Tensor) -> Callable[..., Any]:
+    """Record a step once, then replay it as a single launch. Its tensors keep their addresses."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # lazy set-up must happen before the recording, on its stream
+        step(*inputs)
+    with torch.cuda.graph(graph, stream=side):
+        outputs = step(*inputs)
+    grads = [(p, p.grad) for p in net.parameters()]
+
+    def replay(*batch: Tensor) -> Any:
+        torch._foreach_copy_(inputs, batch)
+        graph.replay()
+        for p, grad in grads:  # each phase's graph has its own, and a callback may look
+            p.grad = grad
+        return outputs  # overwritten by the next replay
+
+    return replay
+
+
+class Run:
+    """One training run: set up by `warm_up` and `start`, driven by `epoch`. Callbacks get this."""
+
+    def __init__(
+        self, net: nn.Module, data: Data, h: Hyp, dtype: torch.dtype,
+        make_optimizer: Callable[[nn.Module], Any] | None = None,
+    ) -> None:  # fmt: skip
+        self.data, self.dtype, self.device = data, dtype, data.train_images.device
+        self.net = net.to(self.device, memory_format=memory_format(h))  # type: ignore[call-overload]
+        self.schedule = Schedule(h, data.train_images.shape)
+        self.h, self.make_optimizer = h | {"batch_size": self.schedule.batch}, make_optimizer
+        self.ema, self.step = LookaheadEMA(net), 0
+        self.phases = Counter(map(self.schedule.phase, range(self.schedule.steps)))
+        self.notes: list[str] = []  # fast paths that stepped aside
+        self.use(compiled=False)
+
+    def use(self, compiled: bool) -> None:
+        """Make new optimizers, and choose between the eager step and the compiled one."""
+        fuse: Any = functools.partial(torch.compile, dynamic=False) if compiled else lambda f: f
+        self.compiled, self.loss_of = compiled, fuse(loss_of)
+        self.graphs: dict[Phase, Callable[..., Any]] = {}
+        if self.make_optimizer:
+            made = self.make_optimizer(self.net)
+            self.optimizers = [made] if isinstance(made, Optimizer) else list(made)
+        else:
+            self.optimizers = make_optimizers(self.net, self.h, self.dtype, fused=compiled)
+        self.muons = [o for o in self.optimizers if isinstance(o, Muon)]
+        for muon in self.muons:
+            muon.update = fuse(muon_update)
+        self.groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        for group in self.groups:
+            group["peak"] = float(group["lr"])
+            if compiled and not self.make_optimizer:  # a number would be frozen into the graph
+                group["lr"] = torch.tensor(group["peak"], device=self.device)
+
+    def learn(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Forward, backward, update. Returns (loss, right answers) and each image's error."""
+        if self.h["pnorm"] and isinstance(self.net, SpeedyResNet):
+            self.net.normalise_rows()
+        self.net.zero_grad()
+        loss, right, error = self.loss_of(self.net, images, targets, self.h["label_smoothing"])
+        (loss * (self.h["loss_scale"] / len(images))).backward()
+        for optimizer in self.optimizers:
+            optimizer.step()
+        return torch.stack([loss.detach(), right.float()]), error.detach()
+
+    def epoch(self) -> Iterator[None]:
+        """The loop. It yields after each step, and nothing in it waits for the GPU."""
+        h, schedule, loader = self.h, self.schedule, self.loader
+        epoch, batch = self.step // schedule.per_epoch, schedule.phase(self.step).batch
+        steps = min(schedule.per_epoch * (epoch + 1), schedule.steps) - self.step
+        drawn = loader.draw(steps * batch, hard=h["hard_examples"] and batch < schedule.batch)
+        self.totals = torch.zeros(2, device=self.device)
+        self.net.train()
+        for ids, images, targets in loader.batches(drawn, batch, schedule.cutmix(epoch)):
+            phase = schedule.phase(self.step)
+            self.freeze(phase.frozen)
+            self.set_rates()
+            for muon in self.muons if h["muon_rescale"] else ():
+                muon.rescale(self.step, schedule.steps)
+
+            images = resize(images, phase.size).to(self.dtype, memory_format=memory_format(h))
+            totals, error = self.graphs.get(phase, self.learn)(images, targets)
+            self.totals.add_(totals, alpha=1 / (steps * batch))
+            loader.error[ids] = error
+
+            self.step += 1
+            if (decay := schedule.ema_decay(self.step)) is not None:
+                self.ema.blend(decay)
+            yield
+
+    def set_rates(self) -> None:
+        for group in self.groups:
+            share = self.schedule.rate(self.step)
+            if group.get("name") == "stem.bias":
+                share = max(0, 1 - self.step / max(1, self.h["stem_bias_steps"]))
+            if isinstance(group["lr"], Tensor):
+                group["lr"].fill_(group["peak"] * share)
+            else:
+                group["lr"] = group["peak"] * share
+
+    def freeze(self, stages: int) -> None:
+        """[fast] The backward pass stops at the first layer that learns, and early maps are large."""
+        if isinstance(self.net, SpeedyResNet):
+            self.net.stem.requires_grad_(stages < 1)
+            for name, p in self.net.groups[0].named_parameters():
+                p.requires_grad = stages < 2 and not re.fullmatch(r"norm.\.weight", name)
+
+    def noise(self) -> Iterator[tuple[Phase, Tensor, Tensor]]:
+        """Enter each phase in turn, with a batch of noise in its shapes."""
+        channels, classes = self.data.train_images.shape[1], len(self.data.classes)
+        for phase in self.phases:
+            self.freeze(phase.frozen)
+            images = torch.randn(phase.batch, channels, *phase.size, device=self.device)
+            targets = torch.randn(phase.batch, classes, device=self.device).softmax(1)
+            yield phase, images.to(self.dtype, memory_format=memory_format(self.h)), targets
+        self.freeze(0)
+
+    def warm_up(self, compile: bool = False) -> None:
+        """Meet every shape once, on noise, to count FLOPs and build kernels; then undo it all."""
+        initial, self.flops, self.compile_seconds = copy.deepcopy(self.net.state_dict()), 0, 0.0
+        if self.device.type == "cuda" and self.h["mask_pool"]:
+            self.notes += filter(None, [check_pool_kernel(self.device, self.dtype)])
+        for phase, images, targets in self.noise():
+            with FlopCounterMode(display=False) as counter:
+                self.learn(images, targets)
+            self.flops += counter.get_total_flops() * self.phases[phase]
+        if compile:
+            started = now(self.device)
+            self.compile()
+            self.compile_seconds = now(self.device) - started
+        self.net.load_state_dict(initial)  # in place, as the graphs need
+        if self.graphs:
+            for state in (state for o in self.optimizers for state in o.state.values()):
+                state.get("momentum_buffer", torch.empty(0)).zero_()
+        else:
+            self.use(self.compiled)
+
+    def compile(self) -> None:
+        """Fuse each phase's step. Dynamo keeps the kernels, so a battery's later runs reuse them."""
+        try:
+            self.use(compiled=True)
+            with torch._dynamo.config.patch(recompile_limit=256):
+                for phase, images, targets in self.noise():
+                    self.learn(images, targets)
+                    if self.device.type == "cuda" and not self.make_optimizer:
+                        self.graphs[phase] = cuda_graph(self.learn, self.net, images, targets)
+        except Exception as error:
+            self.notes.append(f"--compile failed ({brief(error)}); running without it.")
+            say(self.notes[-1])
+            self.freeze(0)
+            self.use(compiled=False)
+
+    def start(self, seed: int) -> None:
+        """The first look at the training images: their statistics and the whitening."""
+        h, images = self.h, self.data.train_images
+        torch.manual_seed(seed)  # for a model with dropout; the data has its own generator
+        self.scale = Scale.of(images)
+        self.loader = Loader(
+            self.data, h, self.scale, torch.Generator(self.device).manual_seed(seed)
+        )
+        if h["whiten"] and isinstance(self.net, SpeedyResNet):
+            sample = images[:: max(1, len(images) // (h["whiten_images"] or len(images)))]
+            filters = whitening_filters(sample, self.scale, h["whiten_eps"], not h["both_signs"])
+            self.net.stem.filters.copy_(filters)
+
+    def test(self, **overrides: Any) -> tuple[Tensor, Tensor]:
+        return evaluate(self.net, self.data.test_images, self.scale, self.h | overrides, self.dtype)
+
+
+class Clocks(dict[str, float]):
+    """Seconds by name: `with clocks.on("train")` adds to one, waiting for the device at both ends."""
+
+    def __init__(self, device: torch.device, **seconds: float) -> None:
+        super().__init__(seconds)
+        self.device = device
+
+    @contextlib.contextmanager
+    def on(self, name: str) -> Iterator[None]:
+        started = now(self.device)
+        yield
+        self[name] = self.get(name, 0) + now(self.device) - started
+
+
+def peak_memory(device: torch.device) -> int | None:
+    """Bytes: the run's tensors on CUDA, the driver's on an Apple GPU, else the whole process's."""
+    if device.type != "cpu":
+        cuda = device.type == "cuda"
+        return (
+            torch.cuda.max_memory_allocated(device) if cuda else torch.mps.driver_allocated_memory()
+        )
+    if sys.platform == "win32":
+        return None
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+@functools.cache
+def source_lines() -> list[str]:
+    return linecache.getlines(settings.__code__.co_filename)  # a notebook's cell is here too
+
+
+def settings_for(data: Data, recipe: str, overrides: Hyp) -> Hyp:
+    return settings(recipe, **(DEMO_HYP if data.name == DEMO else {}) | overrides)
+
+
+COLUMNS = {"epoch": "g", "train_loss": ".4f", "train_accuracy": ".2%", "test_loss": ".4f",
+           "accuracy_no_tta": ".2%", "train_seconds": ".2f"}  # fmt: skip
+
+
+def train(
+    data: Data | Sequence[Any] | str | Path | None = None, recipe: str = "speedy", *,
+    seed: int = 0, device: str = "auto", precision: str = "auto", compile: bool = False,
+    make_model: Callable[[int, int], nn.Module] | None = None,
+    make_optimizer: Callable[[nn.Module], Any] | None = None,
+    callback: Callable[[Run], None] | None = None,
+    return_logits: bool = False, eval_every: int = 1, verbose: bool = True,
+    load_seconds: float = 0.0, **overrides: Any,
+) -> tuple[nn.Module, dict[str, Any]]:  # fmt: skip
+    """Train once. Returns the net and the run's record; other keywords override `hyp`.
+
+    `data` is a path, what `load_data` gave, or (images, labels, test images, test labels).
+    `make_model(channels, classes)` and `make_optimizer(net)` replace the built-in ones, and
+    `callback(run)` follows every step. `return_logits` puts (N, classes) in `record["logits"]`.
+    `load_seconds`, if the caller timed its own loading, goes on the set-up clock.
+    """
+    settings(recipe, **overrides)  # refuse a bad setting before any download
+    where, precision = choose_device(device, precision)
+    clocks, history, source = Clocks(where, setup=load_seconds), [], "".join(source_lines())
+    show = functools.partial(print, flush=True) if verbose else lambda *_: None
+
+    with clocks.on("setup"):
+        if where.type == "cuda":
+            torch.cuda.set_device(where)  # Triton and CUDA graphs use the current device
+            torch.backends.cudnn.benchmark = True  # try each convolution algorithm, keep the best
+        if not isinstance(data, Data):
+            data = make_data(*data) if isinstance(data, tuple | list) else load_data(data)  # type: ignore[arg-type]
+        h = settings_for(data, recipe, overrides)
+        data, fingerprint = select(data, h)
+        data = Data(*(tensor.to(where) for tensor in data[:4]), *data[4:])  # type: ignore[arg-type]
+        name = torch.cuda.get_device_name(where) if where.type == "cuda" else where.type
+        split = "validation" if h["validation"] else "test"
+        sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} {split} images"
+        show(f"{data.name}, {sizes} | {recipe} | {name} | {precision} | seed {seed}")
+        torch.manual_seed(seed)
+        shape, classes = data.train_images.shape[1:], len(data.classes)
+        net = make_model(shape[0], classes) if make_model else SpeedyResNet(h, shape[0], classes)
+        run = Run(net, data, h, PRECISIONS[precision], make_optimizer)
+        run.warm_up(compile)
+        if where.type == "cuda":  # evaluation has shapes of its own for cuDNN to meet
+            noise, unit = (
+                torch.randint_like(data.test_images, 256),
+                torch.ones(shape[0], device=where),
+            )
+            evaluate(net, noise, Scale(128 * unit, 64 * unit), run.h, run.dtype)
+            torch.cuda.reset_peak_memory_stats(where)
+    if compile:
+        show(f"Compiling took {run.compile_seconds:.1f} s.")
+    if verbose and run.schedule.steps < 50:
+        say(f"This run has only {run.schedule.steps} steps; a smaller --batch-size gives it more.")
+
+    with clocks.on("train"):
+        run.start(seed)
+    show("  ".join(COLUMNS))
+    started = time.perf_counter()
+    for epoch in range(1, run.schedule.epochs + 1):
+        with clocks.on("train"):
+            for _ in run.epoch():
+                if callback:
+                    callback(run)
+                if verbose:
+                    progress("Training", run.step, run.schedule.steps, started)
+        loss, right = run.totals.tolist()
+        row: dict[str, Any] = dict.fromkeys(COLUMNS) | {
+            "epoch": round(run.step / run.schedule.per_epoch, 2), "train_loss": finite(loss),
+            "train_accuracy": right, "train_seconds": clocks["train"],
+        }  # fmt: skip
+        if eval_every and epoch % eval_every == 0:  # on no clock
+            row["test_loss"], row["accuracy_no_tta"] = score(run.test(tta=1)[1], data.test_labels)
+        history.append(row)
+        progress("", 1, 1, started)
+        show(
+            "  ".join(
+                f"{'' if v is None else format(v, COLUMNS[k]):>{len(k)}}" for k, v in row.items()
+            )
+        )
+
+    with clocks.on("eval"):
+        logits, plain_logits = run.test()
+    (test_loss, with_tta), (_, no_tta) = (
+        score(x, data.test_labels) for x in (logits, plain_logits)
+    )
+    show(f"Accuracy {with_tta:.2%} with TTA, {no_tta:.2%} without | {run.flops / 1e15:.3g} PFLOP")
+    show(" | ".join(f"{clock} {clocks[clock]:.2f} s" for clock in ("train", "eval", "setup")))
+    record = {
+        "format": FORMAT, "recipe": recipe, "hyp": h, "seed": seed,
+        "accuracy": with_tta, "accuracy_no_tta": no_tta, "test_loss": test_loss, "split": split,
+        "steps": run.step, "flops": run.flops, "peak_memory_bytes": peak_memory(where),
+        **{f"{clock}_seconds": seconds for clock, seconds in clocks.items()},
+        "compiled": run.compiled, "compile_seconds": run.compile_seconds, "notes": run.notes,
+        "data": data.name, "data_hash": fingerprint, "classes": data.classes,
+        "train_examples": len(data.train_labels), "test_examples": len(data.test_labels),
+        "image_shape": list(shape), "scale": [values.tolist() for values in run.scale],
+        "device": name, "precision": precision, "history": history,
+        "custom": bool(make_model or make_optimizer),
+        "versions": {"python": platform.python_version(), "torch": str(torch.__version__)},
+        "source_hash": hashlib.sha256(source.encode()).hexdigest()[:16] if source else None,
+    }  # fmt: skip
+    run.freeze(0)
+    return net, record | ({"logits": logits.cpu()} if return_logits else {})
+
+
+# ==================================================================================================
+# 8. Results, checkpoints and the command line
+# ==================================================================================================
+
+FORMAT = 1  # of result lines and of checkpoints
+
+
+def append_result(path: Path, record: dict[str, Any]) -> None:
+    line = json.dumps({key: value for key, value in record.items() if key != "logits"}) + "\n"
+    with FileLock(f"{path}.lock"), path.open("ab+") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+        torn = file.read(1) not in (b"", b"\n")  # by a kill; that line must not spoil this one
+        file.write(b"\n" * torn + line.encode())
+
+
+def read_results(path: Path) -> list[dict[str, Any]]:
+    records = []
+    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
+        try:
+            record = json.loads(line)
+            newer = record["format"] > FORMAT
+        except (ValueError, KeyError, TypeError):
+            say(f"Line {number} of {path} is not a whole result, and is passed over.")
+            continue
+        if newer:
+            raise BadInput(f"{path} has results in a newer format; update speedy-cifar")
+        records.append(record)
+    return records
+
+
+def save_checkpoint(path: str | Path, net: nn.Module, record: dict[str, Any]) -> None:
+    weights = {name: tensor.cpu() for name, tensor in net.state_dict().items()}
+    part = Path(f"{path}.{os.getpid()}.part")
+    try:
+        with part.open("wb") as file:
+            torch.save({"format": FORMAT, "weights": weights, "record": record}, file)
+        part.replace(path)  # the old file or the new one, never half of one
+    finally:
+        part.unlink(missing_ok=True)
+
+
+def load_checkpoint(
+    path: str | Path, make_model: Callable[[int, int], nn.Module] | None = None
+) -> tuple[nn.Module, dict[str, Any]]:
+    with blame(path):
+        if Path(path).stat() and not zipfile.is_zipfile(path):
+            raise ValueError("it is not a whole checkpoint")
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        if saved["format"] > FORMAT:
+            raise BadInput(f"{path} is in a newer format; update speedy-cifar")
+        record = saved["record"]
+        build = make_model or functools.partial(SpeedyResNet, hyp | record["hyp"])
+        net = build(record["image_shape"][0], len(record["classes"]))
+        net.load_state_dict(saved["weights"])
+    return net.eval(), record
+
+
+def predict(
+    net: nn.Module, record: dict[str, Any], images: Tensor,
+    device: str = "auto", precision: str = "auto",
+) -> Tensor:  # fmt: skip
+    """Logits (N, classes) of uint8 images (N, C, H, W), with the run's own scaling and TTA."""
+    if list(images.shape[1:]) != record["image_shape"] or images.dtype != torch.uint8:
+        raise BadInput(f"this model takes uint8 images of shape {record['image_shape']}")
+    where, chosen = choose_device(device, precision)
+    if precision == "auto" and record["precision"] == "fp32":
+        chosen = "fp32"
+    h, scale = hyp | record["hyp"], Scale(*torch.tensor(record["scale"], device=where))
+    net = net.to(where, memory_format=memory_format(h))  # type: ignore[call-overload]
+    return evaluate(net, images.to(where), scale, h, PRECISIONS[chosen])[0].cpu()
+
+
+def summary(accuracies: Sequence[float]) -> str:
+    n, mean, deviation = len(accuracies), statistics.mean(accuracies), statistics.stdev(accuracies)
+    t = torch.arange(0.5, 2e5, dtype=torch.float64) * 1e-4  # torch has only Student's density
+    quantile = t[(torch.distributions.StudentT(n - 1).log_prob(t).exp().cumsum(0) < 4750).sum()]
+    reach, passed = float(quantile) * deviation / math.sqrt(n), sum(a >= 0.94 for a in accuracies)
+    return (
+        f"{n} runs: mean {mean:.2%}, deviation {100 * deviation:.2f} points, "
+        f"95% interval {mean - reach:.2%} to {mean + reach:.2%}; {passed} of {n} passed 94%"
+    )
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}; see --help")
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in ("true", "on", "1", "false", "off", "0"):
+        raise ValueError(text)
+    return text.lower() in ("true", "on", "1")
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
+    """The options of the command, and the keys of `hyp` that it overrides."""
+    parser = Parser(description="Train to 94% on CIFAR-10.", allow_abbrev=False)
+    add, defaults = parser.add_argument, train.__kwdefaults__ or {}
+    add("--data", metavar="PATH", help="folder, tar, zip, .npz or 'demo'; by default, CIFAR-10")
+    add("--image-size", type=int, default=0, metavar="N", help="resize the images to N x N")
+    add("--recipe", default="speedy", choices=RECIPES, help="a set of overrides of the settings")
+    add("--runs", type=int, default=1, metavar="N", help="train N times, on seeds S, S+1, ...")
+    add("--seed", type=int, default=defaults["seed"], metavar="S", help="the first run's seed")
+    add("--device", default=defaults["device"], help="cuda, cuda:1, mps, cpu; by default the best")
+    add("--precision", default=defaults["precision"], choices=["auto", *PRECISIONS])
+    add("--compile", action="store_true", help="fuse the step: a slower start, then faster runs")
+    add("--eval-every", type=int, default=defaults["eval_every"], metavar="N",
+        help="epochs between the table's evaluations; 0 is none")  # fmt: skip
+    add("--out", type=Path, metavar="DIR", help="append each finished run to DIR/results.jsonl")
+    add("--resume", action="store_true", help="skip the seeds that --out has for these settings")
+    add("--save", type=Path, metavar="FILE", help="write a checkpoint (one a seed with --runs)")
+    add("--load", type=Path, metavar="FILE", help="score a checkpoint on --data; no training")
+    add("--predict", type=Path, nargs="+", metavar="IMAGE", help="label files with --load's model")
+    add = parser.add_argument_group("settings, with the defaults of speedy").add_argument
+    reasons = dict(re.findall(r'^    "(\w+)": .*  # (.*)', "".join(source_lines()), re.MULTILINE))
+    for key, value in hyp.items():
+        text = f"{reasons.get(key, '')} ({value:.4g})" if type(value) is float else ""
+        text = (text or f"{reasons.get(key, '')} ({value})").replace("%", "%%")
+        if type(value) is bool:
+            add(flag(key), type=switch, nargs="?", const=True, metavar="on|off", help=text)
+            add(flag(f"no_{key}"), dest=key, action="store_const", const=False, help="turn it off")
+        else:
+            add(flag(key), type=type(value), metavar=type(value).__name__.upper(), help=text)
+    args = parser.parse_args(argv)
+    overrides = {key: getattr(args, key) for key in hyp if getattr(args, key) is not None}
+    settings(args.recipe, **overrides)
+    choose_device(args.device, args.precision)
+    for key, least in (("runs", 1), ("seed", 0), ("eval_every", 0)):
+        if not least <= getattr(args, key) < 2**32:
+            parser.error(f"{flag(key)} must be from {least} to {2**32 - 1}")
+    for key, needed in (("resume", "out"), ("predict", "load")):
+        if getattr(args, key) and not getattr(args, needed):
+            parser.error(f"{flag(key)} needs {flag(needed)}")
+    if args.load and (overrides or args.save or args.out):
+        parser.error("--load does not train, so it takes no settings, --save or --out")
+    return args, overrides
+
+
+def use_checkpoint(args: argparse.Namespace) -> None:
+    net, record = load_checkpoint(args.load)
+    classes, shape = record["classes"], record["image_shape"]
+    if args.predict:
+        pictures = []
+        for path in counted(args.predict, "Decoding"):
+            with blame(path):
+                pictures.append(read_picture(path, shape))
+        beliefs = predict(net, record, torch.stack(pictures), args.device, args.precision).softmax(
+            1
+        )
+        for path, belief in zip(args.predict, beliefs, strict=True):
+            print(f"{path}\t{classes[belief.argmax()]}\t{belief.max():.3f}")
+        return
+    data, _ = select(load_data(args.data, tuple(shape[1:])), record["hyp"])
+    if data.classes != classes:
+        raise BadInput(f"{data.name} has other classes than {args.load}; give --data its own set")
+    logits = predict(net, record, data.test_images, args.device, args.precision)
+    share = score(logits, data.test_labels)[1]
+    print(f"Accuracy {share:.2%} on {len(logits):,} {record['split']} images of {data.name}")
+
+
+def battery(args: argparse.Namespace, overrides: Hyp) -> None:
+    results, started = args.out and args.out / "results.jsonl", time.perf_counter()
+    for option, path in (("--out", results), ("--save", args.save)):  # fail now, not after training
+        with blame(f"{option} {path}"):
+            if path:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+                    raise ValueError("a file cannot be written there")
+    data = load_data(args.data, args.image_size)
+    loading, seeds, done = (
+        time.perf_counter() - started,
+        range(args.seed, args.seed + args.runs),
+        {},
+    )
+    if args.resume:
+        h, precision = (
+            settings_for(data, args.recipe, overrides),
+            choose_device(args.device, args.precision)[1],
+        )
+        same = {"hyp": h, "data_hash": select(data, h)[1], "precision": precision, "custom": False}
+        found = [r for r in read_results(results) if all(r.get(k) == same[k] for k in same)]
+        done = {r["seed"]: r for r in found if r["seed"] in seeds}
+        print(f"Resuming: {len(done)} of {args.runs} runs are in {results} already.")
+    for seed in (seed for seed in seeds if seed not in done):
+        options = {
+            key: getattr(args, key) for key in ("device", "precision", "compile", "eval_every")
+        }
+        net, done[seed] = train(
+            data, args.recipe, seed=seed, load_seconds=loading, **options, **overrides
+        )
+        loading = 0
+        if args.save:  # first, so that --resume never skips a run whose checkpoint is missing
+            stem = args.save.stem + (f"-seed{seed}" if args.runs > 1 else "")
+            save_checkpoint(args.save.with_stem(stem), net, done[seed])
+        if results:
+            append_result(results, done[seed])
+    if len({record["source_hash"] for record in done.values()}) > 1:
+        say("The script was edited between these runs.")
+    if args.runs > 1:
+        print(summary([record["accuracy"] for record in done.values()]))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """The command. Returns 0 when done, 1 for a failed run, 2 for bad input, 130 if interrupted."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare a CPU run its page faults
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may have any letters
+    try:
+        args, overrides = parse(sys.argv[1:] if argv is None else argv)
+        if args.load:
+            use_checkpoint(args)
+        else:
+            battery(args, overrides)
+    except KeyboardInterrupt:
+        say("\nInterrupted. With --out, the finished runs are kept, and --resume does the rest.")
+        return 130
+    except (BadInput, Diverged, OSError) as error:
+        say(f"error: {error}")
+        return 2 if isinstance(error, BadInput) else 1
+    except (RuntimeError, MemoryError) as error:
+        if not re.search("(?i)out of memory|allocate|MemoryError", repr(error)):
+            raise
+        say("error: out of memory; lower --batch-size (or --width, or --image-size)")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    if "__file__" in globals() and "get_ipython" not in globals():
+        sys.exit(main())
+    main([])  # pasted into a notebook, whose sys.argv is not ours: put flags in this list

@@ -1,3 +1,7 @@
+# /// script
+# requires-python = ">=3.11.4"
+# dependencies = ["torch>=2.11", "torchvision>=0.26"]
+# ///
 """Train a network from scratch to 94% on CIFAR-10, in one file.
 
     python main.py                   # the `speedy` recipe; finds or downloads CIFAR-10
@@ -191,8 +195,16 @@ def settings(recipe: str = "speedy", **overrides: Any) -> Hyp:
 PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
 
+def best_precision(device: torch.device) -> str:
+    """The lowest precision that the device is fast at. Tensor cores came with Volta, 7.0."""
+    if device.type == "cuda":
+        return "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
+    native = torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported()
+    return "bf16" if device.type == "cpu" and native else "fp32"
+
+
 def choose_device(name: str = "auto", precision: str = "auto") -> tuple[torch.device, str]:
-    """The best device there is, and the lowest precision that it is fast at."""
+    """The device asked for, or the best there is, and its precision."""
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "cpu"
     try:
@@ -200,17 +212,19 @@ def choose_device(name: str = "auto", precision: str = "auto") -> tuple[torch.de
         torch.ones(1, device=device).item()
     except Exception as error:
         raise BadInput(f"--device {name} cannot be used ({brief(error)}); try cpu") from error
-    if precision == "auto" and device.type == "cuda":  # tensor cores came with Volta, 7.0
-        precision = "fp16" if torch.cuda.get_device_capability(device) >= (7, 0) else "fp32"
-    elif precision == "auto":
-        precision = "bf16" if device.type == "cpu" and cpu_is_fast_at_bf16() else "fp32"
+    precision = best_precision(device) if precision == "auto" else precision
     if precision not in PRECISIONS:
         raise BadInput(f"--precision must be auto, {', '.join(PRECISIONS)}, not {precision!r}")
     return device, precision
 
 
-def cpu_is_fast_at_bf16() -> bool:
-    return bool(torch.backends.mkldnn.is_available() and torch.cpu._is_avx512_bf16_supported())
+def prepare(device: torch.device) -> str:
+    """Get a device ready to train, and return its name."""
+    if device.type != "cuda":
+        return device.type
+    torch.cuda.set_device(device)  # Triton and CUDA graphs use the current device
+    torch.backends.cudnn.benchmark = True  # try each convolution algorithm, and keep the fastest
+    return torch.cuda.get_device_name(device)
 
 
 def brief(error: BaseException) -> str:
@@ -250,6 +264,10 @@ class Data(NamedTuple):
     test_labels: Tensor
     classes: list[str]
     name: str
+
+    def to(self, device: torch.device) -> Data:
+        x, y, x_test, y_test = (tensor.to(device) for tensor in self[:4])
+        return Data(x, y, x_test, y_test, self.classes, self.name)
 
 
 Files = dict[PurePath, Callable[[], IO[bytes]]]  # how to open each file of a folder, tar or zip
@@ -1073,6 +1091,18 @@ class Stem(nn.Module):
         return F.gelu(x)
 
 
+class PadTopLeft(torch.autograd.Function):
+    """`F.pad(x, (1, 0, 1, 0))`, but its gradient is a view where F.pad's is a pass over memory."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return F.pad(x, (1, 0, 1, 0))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad[:, :, 1:, 1:]
+
+
 class Conv(nn.Conv2d):
     """3x3. The weight stays fp32, so that small updates count, and is cast for each use."""
 
@@ -1085,7 +1115,7 @@ class Conv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         if self.trim and x.shape[2] % 2 and x.shape[3] % 2:
             # The pool drops an odd map's last row and column, so pad only the top and the left.
-            return F.conv2d(F.pad(x, (1, 0, 1, 0)), self.weight.to(x))
+            return F.conv2d(PadTopLeft.apply(x), self.weight.to(x))
         return F.conv2d(x, self.weight.to(x), padding=1)
 
 
@@ -1135,7 +1165,7 @@ class SpeedyResNet(nn.Module):
         x = self.groups(self.stem(x))
         # The maximum over the map, taken so that its gradient is channels-last too: (B, 512).
         x = x.permute(0, 2, 3, 1).flatten(1, 2).max(1).values
-        return self.head(x.float()) * self.logit_scale
+        return self.head(x.to(self.head.weight.dtype)) * self.logit_scale
 
     @torch.no_grad()
     def normalise_rows(self) -> None:
@@ -1254,9 +1284,9 @@ class Muon(Optimizer):
         )
 
     @torch.no_grad()
-    def rescale(self, step: int, steps: int) -> None:
+    def rescale(self, step: int) -> None:
         """Reset each weight's norm: often at first, then rarely, so growth lowers the real rate."""
-        if step + 1 - self.rescaled_at >= 2 + 16 * step // steps:
+        if step + 1 - self.rescaled_at >= 2 + step // 18:
             self.rescaled_at = step + 1
             for weight in self.weights:
                 weight.mul_(math.sqrt(len(weight)) / weight.norm())
@@ -1368,6 +1398,9 @@ def loss_of(
     return loss, (logits.argmax(1) == targets.argmax(1)).sum(), 1 - (belief / enough).clamp(max=1)
 
 
+GRAPH_DEVICES = ("cuda",)
+
+
 def cuda_graph(step: Callable[..., Any], net: nn.Module, *inputs: Tensor) -> Callable[..., Any]:
     """Record a step once, then replay it as a single launch. Its tensors keep their addresses."""
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
@@ -1447,7 +1480,7 @@ class Run:
             self.freeze(phase.frozen)
             self.set_rates()
             for muon in self.muons if h["muon_rescale"] else ():
-                muon.rescale(self.step, schedule.steps)
+                muon.rescale(self.step)
 
             images = resize(images, phase.size).to(self.dtype, memory_format=memory_format(h))
             totals, error = self.graphs.get(phase, self.learn)(images, targets)
@@ -1513,7 +1546,7 @@ class Run:
             with torch._dynamo.config.patch(recompile_limit=256):
                 for phase, images, targets in self.noise():
                     self.learn(images, targets)
-                    if self.device.type == "cuda" and not self.make_optimizer:
+                    if self.device.type in GRAPH_DEVICES and not self.make_optimizer:
                         self.graphs[phase] = cuda_graph(self.learn, self.net, images, targets)
         except Exception as error:
             self.notes.append(f"--compile failed ({brief(error)}); running without it.")
@@ -1572,6 +1605,11 @@ def source_lines() -> list[str]:
     return linecache.getlines(settings.__code__.co_filename)  # a notebook's cell is here too
 
 
+def source_hash() -> str | None:
+    source = "".join(source_lines())
+    return hashlib.sha256(source.encode()).hexdigest()[:16] if source else None
+
+
 def settings_for(data: Data, recipe: str, overrides: Hyp) -> Hyp:
     return settings(recipe, **(DEMO_HYP if data.name == DEMO else {}) | overrides)
 
@@ -1598,19 +1636,15 @@ def train(
     """
     settings(recipe, **overrides)  # refuse a bad setting before any download
     where, precision = choose_device(device, precision)
-    clocks, history, source = Clocks(where, setup=load_seconds), [], "".join(source_lines())
+    clocks, history, source = Clocks(where, setup=load_seconds), [], source_hash()
     show = functools.partial(print, flush=True) if verbose else lambda *_: None
 
     with clocks.on("setup"):
-        if where.type == "cuda":
-            torch.cuda.set_device(where)  # Triton and CUDA graphs use the current device
-            torch.backends.cudnn.benchmark = True  # try each convolution algorithm, keep the best
         if not isinstance(data, Data):
             data = make_data(*data) if isinstance(data, tuple | list) else load_data(data)  # type: ignore[arg-type]
         h = settings_for(data, recipe, overrides)
         data, fingerprint = select(data, h)
-        data = Data(*(tensor.to(where) for tensor in data[:4]), *data[4:])  # type: ignore[arg-type]
-        name = torch.cuda.get_device_name(where) if where.type == "cuda" else where.type
+        data, name = data.to(where), prepare(where)
         split = "validation" if h["validation"] else "test"
         sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} {split} images"
         show(f"{data.name}, {sizes} | {recipe} | {name} | {precision} | seed {seed}")
@@ -1676,7 +1710,7 @@ def train(
         "device": name, "precision": precision, "history": history,
         "custom": bool(make_model or make_optimizer),
         "versions": {"python": platform.python_version(), "torch": str(torch.__version__)},
-        "source_hash": hashlib.sha256(source.encode()).hexdigest()[:16] if source else None,
+        "source_hash": source,
     }  # fmt: skip
     run.freeze(0)
     return net, record | ({"logits": logits.cpu()} if return_logits else {})
@@ -1884,19 +1918,15 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
         print(summary([record["accuracy"] for record in done.values()]))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """The command. Returns 0 when done, 1 for a failed run, 2 for bad input, 130 if interrupted."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare a CPU run its page faults
+def exit_status(command: Callable[[], None]) -> int:
+    """Run a command: 0 when done, 1 for a failed run, 2 for bad input, 130 if interrupted."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare a CPU its page faults
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may have any letters
     try:
-        args, overrides = parse(sys.argv[1:] if argv is None else argv)
-        if args.load:
-            use_checkpoint(args)
-        else:
-            battery(args, overrides)
+        command()
     except KeyboardInterrupt:
-        say("\nInterrupted. With --out, the finished runs are kept, and --resume does the rest.")
+        say("\nInterrupted. The runs that had finished are kept, if there is an --out.")
         return 130
     except (BadInput, Diverged, OSError) as error:
         say(f"error: {error}")
@@ -1907,6 +1937,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("error: out of memory; lower --batch-size (or --width, or --image-size)")
         return 1
     return 0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    def command() -> None:
+        args, overrides = parse(sys.argv[1:] if argv is None else argv)
+        return use_checkpoint(args) if args.load else battery(args, overrides)
+
+    return exit_status(command)
 
 
 if __name__ == "__main__":

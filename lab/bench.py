@@ -1,0 +1,207 @@
+"""Time the tuned step beside the plain one, and count what a step would cost an A100."""
+
+import argparse
+import contextlib
+import itertools
+import statistics
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import main
+from lab import common, cost
+
+PLAIN = {"channels_last": False, "trim": False, "fold": False, "mask_pool": False}
+VARIANTS: dict[str, main.Hyp] = {
+    "plain": PLAIN,
+    "plain-channels-last": PLAIN | {"channels_last": True},
+    "tuned": {},
+    "compiled": {},
+}
+
+
+def endless(run: main.Run, first: int, length: int) -> Iterator[None]:
+    """Real steps of one phase, for ever. Each epoch's planning falls on one of them."""
+    while True:
+        run.step = first
+        yield from itertools.islice(run.epoch(), length)
+
+
+def time_steps(runs: dict[Any, main.Run], rounds: int) -> dict[Any, list[float]]:
+    """For each run and round, the seconds that all its steps would take at that round's pace.
+
+    Every round visits every run, so that a machine that speeds up or slows down favours none.
+    """
+    timers = []
+    for name, run in runs.items():
+        for phase, first in cost.first_steps(run).items():
+            timers.append((name, run, first, run.phases[phase]))
+    totals = {name: [0.0] * rounds for name in runs}
+    for turn in main.counted(range(rounds), "Timing"):
+        for name, run, first, length in timers[:: -1 if turn % 2 else 1]:
+            burst = 20 if run.device.type == "cuda" else 1  # a GPU's queue has to fill
+            steps, started = endless(run, first, length), main.now(run.device)
+            for _ in range(burst):
+                next(steps)
+            totals[name][turn] += (main.now(run.device) - started) / burst * length
+    return totals
+
+
+def print_times(runs: dict[Any, main.Run], rounds: int) -> None:
+    totals = time_steps(runs, rounds)
+    rows = [["recipe", "path", "ms a step", "s a run", "speed-up (range)", "live GiB, counted"]]
+    for (recipe, variant), run in runs.items():
+        ratios = [
+            a / b for a, b in zip(next(iter(totals.values())), totals[recipe, variant], strict=True)
+        ]
+        seconds = statistics.median(totals[recipe, variant])
+        peak = cost.count(run.h, run.dtype, kernel=bool(main.KERNEL_PASSED))["peak"]
+        rows.append([
+            recipe, variant, f"{1e3 * seconds / run.schedule.steps:.1f}", f"{seconds:.2f}",
+            f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
+            "" if run.compiled else f"{peak / 2**30:.2f}",
+        ])  # fmt: skip
+    print(f"\nMeasured: medians of {rounds} interleaved rounds, against the first row")
+    print(common.as_text(rows))
+
+
+def print_counts(settings: dict[tuple[str, str], main.Hyp], detail: bool) -> None:
+    rows = [["recipe", "path", "steps", "GFLOP", "operations", "GB moved", "live GiB"]]
+    rows[0] += ["run PFLOP", "arithmetic bound s", "eager bound s"]
+    details = []
+    for (recipe, variant), h in settings.items():
+        c = cost.count(h)
+        steps, moved = c["steps"], c["bytes"].total()
+        rows.append([
+            recipe, variant, str(steps), f"{c['flops'] / steps / 1e9:.0f}",
+            f"{c['operations'] / steps:.0f}", f"{moved / steps / 1e9:.2f}", f"{c['peak'] / 2**30:.2f}",
+            f"{c['flops'] / 1e15:.3f}", f"{c['flops'] / cost.A100_FLOPS:.2f}", f"{c['seconds']:.2f}",
+        ])  # fmt: skip
+        shares = ", ".join(f"{name} {n / moved:.0%}" for name, n in c["bytes"].most_common(12))
+        details.append(f"Bytes of {recipe}, {variant}: {shares}")
+    print("Counted for an fp16 step on CIFAR-10. The A100 times are bounds, not measurements.")
+    print(common.as_text(rows), *details if detail else (), sep="\n")
+
+
+def profile(run: main.Run, path: Path) -> None:
+    phase, _ = run.phases.most_common(1)[0]
+    steps = endless(run, cost.first_steps(run)[phase], run.phases[phase])
+    next(steps)
+    with torch.profiler.profile() as profiler:
+        for _ in range(2):
+            next(steps)
+        main.now(run.device)
+    order = "self_device_time_total" if run.device.type == "cuda" else "self_cpu_time_total"
+    print(profiler.key_averages().table(sort_by=order, row_limit=15, max_name_column_width=40))
+    profiler.export_chrome_trace(str(path))
+    print(f"Open {path} at https://ui.perfetto.dev")
+
+
+def airbench_runner(data: main.Data, device: torch.device) -> Callable[[int], tuple[float, float]]:
+    """airbench94 from PyPI on our clock: whitening, training and TTA, with its data preloaded."""
+    import airbench
+
+    with tempfile.TemporaryDirectory() as folder:  # its loader takes these in place of a download
+        for name, images, labels in (("train", *data[:2]), ("test", *data[2:4])):
+            saved = {
+                "images": images.permute(0, 2, 3, 1),
+                "labels": labels,
+                "classes": data.classes,
+            }
+            torch.save(saved, Path(folder, f"{name}.pt"))
+        recipe = airbench.lib_airbench94.hyp
+        how = {"batch_size": recipe["opt"]["batch_size"], "aug": recipe["aug"], "altflip": True}
+        loader = airbench.CifarLoader(folder, train=True, gpu=device, **how)
+        tester = airbench.CifarLoader(folder, train=False, batch_size=2000, gpu=device)
+
+    def run(seed: int) -> tuple[float, float]:
+        torch.manual_seed(seed)
+        loader.epoch, loader.proc_images, net = 0, {}, airbench.make_net94()
+        with mock.patch.object(airbench.utils, "CifarLoader", return_value=tester):
+            started = main.now(device)
+            net = airbench.train94(loader, make_net=lambda: net, verbose=False)
+            accuracy = airbench.evaluate(net, tester, tta_level=2)
+        return main.now(device) - started, accuracy
+
+    return run
+
+
+def print_whole_runs(args: argparse.Namespace, data: main.Data, device: torch.device) -> None:
+    def ours(recipe: str, compile: bool) -> Callable[[int], tuple[float, float]]:
+        def run(seed: int) -> tuple[float, float]:
+            how: Any = {"device": str(device), "precision": args.precision, "compile": compile}
+            how |= common.parse_settings(args.set) | {"recipe": recipe, "seed": seed}
+            record = main.train(data, eval_every=0, verbose=False, **how)[1]
+            return record["train_seconds"] + record["eval_seconds"], record["accuracy"]
+
+        return run
+
+    modes = {"": False, " --compile": True} if args.compile else {"": False}
+    racers = {r + flag: ours(r, on) for r in args.recipes for flag, on in modes.items()}
+    if device.type == "cuda" and data.name.startswith("CIFAR-10") and len(data.classes) == 10:
+        with contextlib.suppress(ImportError):
+            racers["airbench94"] = airbench_runner(data, device)
+        if "airbench94" not in racers:
+            main.say("To time airbench too: pip install airbench")
+    seeds = [args.seed, *range(args.seed, args.seed + args.runs)]  # the first only warms up
+    laps = [{name: run(seed) for name, run in racers.items()} for seed in seeds][1:]
+    rows = [["whole runs", "mean s (training and TTA)", "accuracies"]]
+    for name in racers:
+        seconds, scores = zip(*(lap[name] for lap in laps), strict=True)
+        rows.append([name, f"{statistics.mean(seconds):.3f}", " ".join(f"{s:.2%}" for s in scores)])
+    print("", common.as_text(rows), sep="\n")
+
+
+def bench(argv: Sequence[str] | None = None) -> None:
+    parser = main.Parser(description=__doc__)
+    common.add_run_options(parser)
+    add = parser.add_argument
+    add("--recipes", nargs="+", choices=main.RECIPES, default=list(main.RECIPES))
+    add("--rounds", type=common.at_least(0), default=5, help="of timing; 0 only counts")
+    add("--runs", type=common.at_least(0), help="whole runs of each; by default 5 on CUDA, else 0")
+    add("--profile", type=Path, nargs="?", const=Path("runs/profile"), metavar="DIR",
+        help="also give the time by operation, and write traces")  # fmt: skip
+    args = parser.parse_args(argv)
+    changes = common.parse_settings(args.set)
+    if "recipe" in changes:
+        args.recipes = [changes.pop("recipe")]
+    device, precision = main.choose_device(args.device, args.precision)
+    settings = {  # the first recipe shows what the tuning is worth; the others run tuned
+        (recipe, variant): main.settings(recipe, **changes | switches)
+        for recipe in args.recipes
+        for variant, switches in VARIANTS.items()
+        if recipe == args.recipes[0] or not switches
+    }
+    eager = {key: h for key, h in settings.items() if key[1] != "compiled"}
+    print_counts(eager, detail=bool(args.profile))
+    if not args.rounds:
+        return
+    loaded, runs = main.load_data(args.data, args.image_size), {}
+    data, name = loaded.to(device), main.prepare(device)
+    print(f"\n{data.name} | {name} | {precision} | torch {torch.__version__}")
+    for key, h in (settings if args.compile else eager).items():
+        net = main.SpeedyResNet(h, data.train_images.shape[1], len(data.classes))
+        runs[key] = run = main.Run(net, data, h, main.PRECISIONS[precision])
+        run.warm_up(compile=key[1] == "compiled")
+        run.start(args.seed)
+        if run.compiled:
+            print(f"Compiling {key[0]} took {run.compile_seconds:.1f} s.")
+    print_times(runs, args.rounds)
+    for (recipe, variant), run in runs.items():
+        if args.profile and not VARIANTS[variant]:
+            args.profile.mkdir(parents=True, exist_ok=True)
+            profile(run, args.profile / f"{recipe}-{variant}.json")
+    args.runs = 5 * (device.type == "cuda") if args.runs is None else args.runs
+    if args.runs:
+        print_whole_runs(args, loaded, device)
+
+
+if __name__ == "__main__":
+    common.run_command(bench)

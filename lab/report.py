@@ -1,0 +1,152 @@
+"""Write DIR/report.html: one self-contained page about whatever DIR holds. See docs/lab.md."""
+
+import base64
+import io
+import json
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import main
+from lab import common
+
+with common.lab_extra():
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    from lab import plots, tables
+
+QUESTIONS = {
+    "compare": "Is the second setting better?",
+    "ablate": "What is each trick worth?",
+    "exchange": "What does an epoch buy?",
+    "search": "What did the search find?",
+}
+HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1"><style>
+body { font: 16px/1.45 system-ui, sans-serif; color: #1c1c1c; background: white;
+  max-width: 1150px; margin: auto; padding: 0 16px 40px; overflow-wrap: break-word }
+h2 { border-top: 1px solid #ddd; padding-top: 20px; margin-bottom: 0 }
+section { display: grid; gap: 20px 32px; align-items: start;
+  grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
+figure { margin: 0 } figcaption { font-weight: 600 } img { width: 100% }
+.table { overflow-x: auto; margin-bottom: 12px } table { border-collapse: collapse; font-size: 14px }
+th, td { text-align: left; padding: 3px 12px 3px 0; border-bottom: 1px solid #eee }
+</style>"""
+
+
+def picture(question: str, figure: Figure | None) -> str:
+    if figure is None:
+        return ""
+    figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+    question = escape(question)
+    return (
+        f'<figure><figcaption>{question}</figcaption><img alt="{question}" src="{source}"></figure>'
+    )
+
+
+def table(rows: list[list[str]]) -> str:
+    def line(row: list[str], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
+
+    body = line(rows[0], "th") + "".join(line(row, "td") for row in rows[1:])
+    return f'<div class="table"><table>{body}</table></div>'
+
+
+def section(title: str, text: str, *parts: str) -> str:
+    return f"<h2>{escape(title)}</h2><p>{escape(text)}</p><section>{''.join(parts)}</section>"
+
+
+def setting_of(record: dict[str, Any]) -> str:
+    recipe = record.get("recipe", "speedy")
+    usual = main.hyp | main.RECIPES.get(recipe, {})
+    changed = {k: v for k, v in record.get("hyp", {}).items() if v != usual.get(k)}
+    what = [record.get("data"), recipe, common.describe(changed), record.get("precision")]
+    own = "own model or optimizer" if record.get("custom") else None
+    return ", ".join(str(word) for word in [*what, own] if word)
+
+
+def runs_section(records: list[dict[str, Any]]) -> str:
+    by_setting: plots.Groups = {}
+    for record in records:
+        by_setting.setdefault(setting_of(record), []).append(record)
+    groups, rows = {}, [["", "setting", "accuracy"]]
+    for number, (setting, runs) in enumerate(by_setting.items(), 1):
+        scores = [run["accuracy"] for run in runs]
+        groups[f"#{number}"] = runs
+        verdict = main.summary(scores) if len(scores) > 1 else f"1 run: {scores[0]:.2%}"
+        rows.append([f"#{number}", setting, verdict])
+    accuracy = plots.learning_curves(groups, "accuracy_no_tta", "accuracy without TTA (%)", 100)
+    loss = plots.learning_curves(groups, "train_loss", "smoothed training loss")
+    return section(
+        "Runs",
+        "Lines are means over the seeds; bands reach from the lowest run to the highest.",
+        table(rows),
+        picture("Do the runs pass 94%?", plots.accuracies(groups)),
+        picture("How fast does accuracy rise?", accuracy),
+        picture("Is the loss still falling?", loss),
+    )
+
+
+def filters_picture(weights: Any) -> str:
+    return picture("Which patterns does the whitening amplify?", plots.filters(weights))
+
+
+def file_section(path: Path) -> str:
+    if path.suffix == ".pt":
+        weights = main.load_checkpoint(path)[0].state_dict()["stem.filters"]
+        return section("Checkpoint", path.name, filters_picture(weights.tolist()))
+    answer = json.loads(path.read_bytes())
+    if answer["format"] > common.FORMAT:
+        raise ValueError("it is in a newer format; update speedy-cifar")
+    if (kind := answer["kind"]) == "dynamics":
+        matrix = plots.confusion(answer["confusion"], answer["classes"])
+        layers = (
+            picture(question, plots.layers_by_time(answer["samples"], measure))
+            for measure, (question, *_) in plots.MEASURES.items()
+        )
+        first = picture("Which classes are mistaken for which?", matrix)
+        parts = first, filters_picture(answer["filters"]), *layers
+        return section("Inside one run", answer["setting"], *parts)
+    rows, conclusion = tables.TABLES[kind](answer)
+    words = f"<div>{table(rows)}<strong>{escape(conclusion)}</strong></div>"
+    plot = picture(QUESTIONS[kind], getattr(plots, kind)(answer))
+    return section(kind.capitalize(), answer["setting"], plot, words)
+
+
+def sections(folder: Path) -> Iterator[str]:
+    if records := [r for r in main.read_results(folder / "results.jsonl") if "accuracy" in r]:
+        yield runs_section(records)
+    paths = [p for kind in ("dynamics", *QUESTIONS) for p in sorted(folder.glob(f"{kind}-*.json"))]
+    for path in paths + sorted(folder.glob("*.pt"))[:1]:  # seeds share their whitening
+        try:
+            with main.blame(path.name):
+                yield file_section(path)
+        except main.BadInput as error:
+            main.say(f"Left out: {error}")
+            yield section("Left out", str(error))
+
+
+def report(argv: Sequence[str] | None = None) -> None:
+    parser = main.Parser(description=__doc__)
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the --out of earlier commands")
+    folder = parser.parse_args(argv).folder
+    if not folder.is_dir():
+        raise main.BadInput(f"{folder} is not a folder; give the --out of an earlier command")
+    with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # the browser has fonts that matplotlib lacks
+        body = "\n".join(sections(folder)) or "<p>Nothing is recorded here yet.</p>"
+    title = escape(f"speedy-cifar: {folder.resolve().name}")
+    page = f"{HEAD}<title>{title}</title><h1>{title}</h1>\n{body}</html>\n"
+    (folder / "report.html").write_text(page, encoding="utf-8", errors="replace")
+    print(f"Wrote {folder / 'report.html'}")
+
+
+if __name__ == "__main__":
+    common.run_command(report)

@@ -1,0 +1,113 @@
+"""Search keys of `hyp` with Optuna, then run the finalists again on fresh seeds."""
+
+import argparse
+from typing import Any
+
+import optuna
+from optuna.trial import FrozenTrial, TrialState
+
+import main
+from lab import stats
+from lab.common import digest, parse_value, split_pair
+from lab.runner import Runner, outcome
+
+Space = dict[str, dict[str, Any]]
+
+
+def parse_space(pairs: list[str]) -> Space:
+    """KEY=LOW:HIGH, KEY=LOW:HIGH:log or KEY=A,B,C."""
+    space: Space = {}
+    for key, text in map(split_pair, pairs):
+        if key == "validation":
+            raise main.BadInput("validation decides what is scored; fix it with --set")
+        if ":" not in text:
+            space[key] = {"choices": [parse_value(key, choice) for choice in text.split(",")]}
+            continue
+        low, high, *rest = text.split(":")
+        ends, log = [parse_value(key, end) for end in (low, high)], rest == ["log"]
+        ranged = type(ends[0]) in (int, float) and key not in main.CHOICES
+        if not ranged or ends[0] >= ends[1] or (rest and not (log and ends[0] > 0)):
+            raise main.BadInput(f"write {key} as LOW:HIGH, LOW:HIGH:log (above 0) or A,B,C")
+        space[key] = {"low": ends[0], "high": ends[1], "log": log}
+    return space
+
+
+def suggest(trial: optuna.Trial, space: Space) -> main.Hyp:
+    def one(key: str, values: dict[str, Any]) -> Any:
+        if "choices" in values:
+            return trial.suggest_categorical(key, values["choices"])
+        return (trial.suggest_int if type(values["low"]) is int else trial.suggest_float)(
+            key, **values
+        )
+
+    return {key: one(key, values) for key, values in space.items()}
+
+
+def make_sampler(args: argparse.Namespace, number: int) -> optuna.samplers.BaseSampler:
+    """Seeded by the trial, or every worker and every resumption would suggest the same points."""
+    seed = int(digest([args.seed, number])[:8], 16)
+    if args.sampler == "genetic":
+        return optuna.samplers.NSGAIISampler(population_size=args.population, seed=seed)
+    return optuna.samplers.TPESampler(constant_liar=True, seed=seed)
+
+
+def finalists(trials: list[FrozenTrial], count: int, front: bool) -> list[main.Hyp]:
+    """The best few; or on a front, a few spread from its most accurate end to its cheapest."""
+    kept: list[FrozenTrial] = []
+    for trial in sorted(trials, key=lambda t: (-t.values[0], t.values[-1])):
+        beaten = front and kept and trial.values[1] >= kept[-1].values[1]
+        if not beaten and all(trial.params != other.params for other in kept):
+            kept.append(trial)
+    if front and len(kept) > count > 1:
+        kept = [kept[round(i * (len(kept) - 1) / (count - 1))] for i in range(count)]
+    return [trial.params for trial in kept[:count]]
+
+
+def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
+    space, store = parse_space(args.space), runner.store
+    if not runner.hyp({})["validation"]:
+        raise main.BadInput("a search never scores on the test set; set validation above 0")
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    name = digest([runner.key({}, args.seed), space, args.sampler, args.population, args.front])
+    storage, directions = store.optuna_storage(), ["maximize", "minimize"][: 1 + args.front]
+    with store.lock(name):
+        study = optuna.create_study(
+            storage=storage, study_name=name, directions=directions, load_if_exists=True
+        )
+    study_id = storage.get_study_id_from_name(name)
+
+    def done(number: int) -> bool:
+        trials = study.get_trials(deepcopy=False)
+        return number < len(trials) and trials[number].state.is_finished()
+
+    def do(number: int) -> None:
+        study.sampler = make_sampler(args, number)
+        with store.lock(name):
+            while len(study.get_trials(deepcopy=False)) <= number:
+                study.ask()
+            # A trial that a killed worker left is taken up again, with the values that it has.
+            trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, number)
+            changes = suggest(trial := optuna.Trial(study, trial_id), space)
+        record = runner.one(changes, args.seed + number)
+        if "diverged" in record:  # TPE steers away from pruned trials, but forgets failed ones
+            study.tell(trial, state=TrialState.PRUNED)
+        else:
+            study.tell(trial, [record["accuracy"], record["flops"]][: len(directions)])
+
+    store.share_out("Trials", [f"{name} {n}" for n in range(args.trials)], done, do)
+    trials = study.get_trials()[: args.trials]
+    complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+    chosen, fresh = finalists(complete, args.finalists, args.front), args.seed + 10**6
+    seeds = range(fresh, fresh + args.runs)
+    reruns = zip(chosen, runner.many("Finalists", chosen, seeds), strict=True)
+    rows = [{"settings": changes, **outcome(records)} for changes, records in reruns]
+    steady = [row for row in rows if not row["diverged"]]
+    if not steady:
+        raise main.Diverged("every trial or finalist diverged; search lower rates")
+    winner = None
+    if not args.front:  # the best of several reruns is a little lucky too, so measure it once more
+        best = max(steady, key=lambda row: stats.mean_interval(row["accuracies"])[0])["settings"]
+        (records,) = runner.many("Winner", [best], range(2 * fresh, 2 * fresh + args.runs))
+        winner = {"settings": best, **outcome(records)}
+    tried = [{"settings": trial.params, "values": trial.values} for trial in trials]
+    return {"space": space, "trials": tried, "finalists": rows, "winner": winner}

@@ -1,0 +1,85 @@
+"""Conclusions from noisy accuracies, all on a scale of 0 to 1."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import optimize, stats
+
+FINEST = 0.0005  # a gap under 0.05 points is not worth planning runs for
+
+
+def mean_interval(scores: Sequence[float]) -> tuple[float, float, float]:
+    """The mean and its 95% interval."""
+    mean, reach = float(np.mean(scores)), stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)
+    return mean, mean - float(reach), mean + float(reach)
+
+
+def welch(a: Any, b: Any) -> tuple[Any, Any]:
+    """The 95% interval of mean(b) - mean(a), along the last axis."""
+    return stats.ttest_ind(b, a, axis=-1, equal_var=False).confidence_interval(0.95)
+
+
+def runs_needed(gap: float, variance: float) -> int:
+    """Runs a side that find `gap` four times in five. `variance` is the sum of the two sides'."""
+    z, power = stats.norm.ppf([0.975, 0.8])
+    return math.ceil((z + power) ** 2 * variance / gap**2 + z**2 / 4)  # the last term is t's price
+
+
+def compare(a: Sequence[float], b: Sequence[float]) -> dict[str, Any]:
+    """Is b better than a?"""
+    difference = float(np.mean(b) - np.mean(a))
+    if np.ptp(a) == np.ptp(b) == 0:  # a tiny test set can tie every run, and hide the noise
+        verdict = "can't tell, the runs do not vary; score on more images"
+        return {"difference": difference, "low": -1.0, "high": 1.0, "verdict": verdict}
+    low, high = map(float, welch(a, b))
+    verdict = "better" if low > 0 else "worse"
+    if low <= 0 <= high:
+        variance = float(np.var(a, ddof=1) + np.var(b, ddof=1))
+        more = max(1, runs_needed(max(abs(difference), FINEST), variance) - min(len(a), len(b)))
+        verdict = f"can't tell, about {more} more runs of each would"
+    return {"difference": difference, "low": low, "high": high, "verdict": verdict}
+
+
+def log_error(epochs: Any, floor: Any, scale: Any, power: Any) -> Any:
+    """Error falls as a power of the epochs, to a floor. In logs, since its noise falls with it."""
+    return np.log(floor + scale * epochs**-power)
+
+
+def exchange_rate(
+    epochs: Sequence[float], scores: Sequence[float], target: float, pass_rate: float
+) -> dict[str, Any]:
+    """Fit accuracy against epochs, and find where `pass_rate` of the runs reach `target`."""
+    x, y = np.array(epochs), np.log(np.clip(1 - np.array(scores), 1e-4, 1))
+    bounds = ([0, 1e-9, 0.01], [1, np.inf, 5])
+
+    def fit(y: Any, start: Any) -> tuple[Any, float]:
+        best = optimize.least_squares(lambda p: log_error(x, *p) - y, start, bounds=bounds)
+        return best.x, math.sqrt(2 * best.cost / (len(x) - 3))
+
+    def needed(params: Any, deviation: float) -> float:
+        floor, scale, power = params
+        allowed = (1 - target) * math.exp(-stats.norm.ppf(pass_rate) * deviation) - floor
+        return math.exp(min(50, math.log(scale / allowed) / power)) if allowed > 0 else math.inf
+
+    params, deviation = fit(y, [math.exp(y.min()) / 2, math.exp(y.mean()) / 2, 0.7])
+    # Refit simulated repeats of the whole experiment. The deviation is an estimate too, so each
+    # repeat draws its own: without that, intervals from a few runs come out too narrow.
+    rng, free = np.random.default_rng(0), len(x) - 3
+    spreads = deviation * np.sqrt(free / rng.chisquare(free, 200))
+    repeats = [(fit(rng.normal(log_error(x, *params), s), params)[0], s) for s in spreads]
+    grid = np.geomspace(x.min(), x.max(), 50)
+    curves = [1 - np.exp(log_error(grid, *p)) for p, _ in repeats]
+    low, high = np.quantile(curves, [0.025, 0.975], axis=0)
+    ends = np.quantile([needed(*r) for r in repeats], [0.025, 0.975], method="nearest")
+    answer = [float(e) if e < 1e6 else None for e in (needed(params, deviation), *ends)]
+    return {
+        "grid": grid.tolist(),
+        "curve": (1 - np.exp(log_error(grid, *params))).tolist(),
+        "low": low.tolist(),
+        "high": high.tolist(),
+        "needed": answer[0],  # None: out of reach
+        "needed_interval": answer[1:],
+        "extrapolated": answer[0] is None or not bool(x.min() <= answer[0] <= x.max()),
+    }

@@ -1,0 +1,147 @@
+"""Answers that allow for noise: compare, ablate, exchange and search. See docs/lab.md."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import main
+from lab import common
+
+with common.lab_extra():
+    import sqlalchemy
+
+    from lab import stats, tables
+    from lab.runner import Runner, outcome
+    from lab.search import parse_space, search
+
+TRICKS: dict[str, main.Hyp] = {  # how each is switched off; the first key tells whether it is on
+    "whitening": {"whiten": False},
+    "both-signs": {"both_signs": False},
+    "dirac": {"dirac": False},
+    "silu": {"activation": "gelu"},
+    "residual": {"residual": False},
+    "p-norm": {"pnorm": False},
+    "translate": {"translate": 0},
+    "mirror": {"mirror": False},
+    "alternate-mirror": {"alternate_mirror": False},
+    "cutmix": {"cutmix": 0},
+    "brightness": {"brightness": 0.0},
+    "contrast": {"contrast": 0.0},
+    "resizing": {"start_scale": 1.0},
+    "smaller-batches": {"sample_share": 1.0},
+    "hard-examples": {"hard_examples": False},
+    "smoothing": {"label_smoothing": 0.0},
+    "warm-up": {"warmup": 0.0},
+    # The rate and the head that go with Muon would wreck SGD, so those of speedy come back too.
+    "muon": {k: main.hyp[k] for k in ("muon", "lr", "loss_scale", "unit_head", "logit_scale")},
+    "freezing": {"freeze_after": 1.0},
+    "ema": {"ema_epochs": 0.0},
+    "tta": {"tta": 1},
+    "trim": {"trim": False},
+}
+
+
+def versus(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
+    if a["diverged"] or b["diverged"]:
+        return {"verdict": f"not compared: {a['diverged'] + b['diverged']} runs diverged"}
+    return stats.compare(a["accuracies"], b["accuracies"])
+
+
+def measure(runner: Runner, args: argparse.Namespace, settings: list[main.Hyp]) -> list[Any]:
+    runs = runner.many("Runs", settings, range(args.seed, args.seed + args.runs))
+    return [{"settings": s, **outcome(records)} for s, records in zip(settings, runs, strict=True)]
+
+
+def compare(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
+    sides = measure(runner, args, [common.parse_settings(side) for side in (args.a, args.b)])
+    return {"sides": sides, **versus(*sides)}
+
+
+def ablate(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
+    h = runner.hyp({})
+    on = [name for name, off in TRICKS.items() if h[key := next(iter(off))] != off[key]]
+    if idle := [name for name in args.tricks or () if name not in on]:
+        raise main.BadInput(f"{idle[0]} is not a trick in use; choose from {', '.join(on)}")
+    names = args.tricks or on
+    base, *rest = measure(runner, args, [{}, *(TRICKS[name] for name in names)])
+    rows = [{"trick": n, **off, **versus(off, base)} for n, off in zip(names, rest, strict=True)]
+    return {"base": base, "tricks": rows}
+
+
+def exchange(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
+    if len(set(args.epochs)) < 3:
+        raise main.BadInput("--epochs needs three different values or more, to fit a curve")
+    points = measure(runner, args, [{"epochs": epochs} for epochs in sorted(set(args.epochs))])
+    if lost := [point["settings"] for point in points if point["diverged"]]:
+        raise main.Diverged(f"runs with {common.describe(lost[0])} diverged; --set a lower rate")
+    epochs = [point["settings"]["epochs"] for point in points for _ in point["accuracies"]]
+    scores = [score for point in points for score in point["accuracies"]]
+    goal = {"target": args.target, "pass_rate": args.pass_rate}
+    return {"points": points, **goal, **stats.exchange_rate(epochs, scores, **goal)}
+
+
+def share(text: str) -> float:
+    if not 0 < float(text) < 1:
+        raise argparse.ArgumentTypeError("must be between 0 and 1")
+    return float(text)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = main.Parser(description=__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(function: Any, text: str) -> Any:
+        sub = commands.add_parser(function.__name__, help=text, description=text)
+        common.add_run_options(sub)
+        sub.set_defaults(function=function, a=[], b=[], space=[])
+        sub.add_argument("--runs", type=common.at_least(2), default=5, help="seeds a setting")
+        sub.add_argument("--out", type=Path, default=Path("runs/study"), metavar="DIR")
+        sub.add_argument("--storage", metavar="URL", help="PostgreSQL, in place of DIR/study.db")
+        return sub.add_argument
+
+    add = command(compare, "Is the second setting better than the first?")
+    add("--a", nargs="+", default=[], metavar="KEY=VALUE", help="the first; by default, as --set")
+    add("--b", nargs="+", required=True, metavar="KEY=VALUE", help="the second")
+    add = command(ablate, "What is each trick worth?")
+    add("--tricks", nargs="+", metavar="NAME", help="by default, all that are on")
+    add = command(exchange, "What does an epoch buy?")
+    add("--epochs", nargs="+", type=float, required=True)
+    add("--target", type=share, default=0.94, help="the accuracy wanted")
+    add("--pass-rate", type=share, default=0.95, help="the share of runs that should reach it")
+    add = command(search, "Which values are best?")
+    add("--space", nargs="+", required=True, metavar="KEY=RANGE", help="LOW:HIGH[:log] or A,B,C")
+    add("--trials", type=common.at_least(1), default=50)
+    add("--sampler", choices=["tpe", "genetic"], default="tpe")
+    add("--population", type=common.at_least(2), default=10, help="of the genetic sampler")
+    add("--front", action="store_true", help="trade accuracy against FLOPs")
+    add("--finalists", type=common.at_least(1), default=3)
+    return parser.parse_args(argv)
+
+
+def sweep(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
+    base = {"validation": 0.1} | common.parse_settings(args.set)
+    common.parse_settings(args.a + args.b)  # a misspelt key stops us before any loading
+    parse_space(args.space)
+    try:
+        runner = Runner(args, base)
+        answer = args.function(runner, args)
+    except sqlalchemy.exc.DBAPIError as error:
+        problem = main.brief(error.orig or error)
+        raise OSError(f"the database failed ({problem}); the same command resumes") from error
+    rows, conclusion = tables.TABLES[args.command](answer)
+    setting = f"{runner.data.name}, {common.describe(base)}, {runner.precision}, {args.runs} seeds"
+    # Asking the same question again, with more runs or trials, replaces its answer.
+    question = [runner.key({}, args.seed), args.a, args.b, args.space]
+    question += [getattr(args, key, None) for key in ("tricks", "sampler", "front", "target")]
+    path = args.out / f"{args.command}-{common.digest(question)[:8]}.json"
+    common.write_json(path, args.command, {"setting": setting, **answer})
+    print(setting, common.as_text(rows), conclusion, f"Saved as {path}", sep="\n")
+
+
+if __name__ == "__main__":
+    common.run_command(sweep)

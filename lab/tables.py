@@ -1,0 +1,66 @@
+"""The answers of `sweep.py` as rows of text, for the terminal and for the report alike."""
+
+from typing import Any
+
+from lab import stats
+from lab.common import describe
+
+Table = tuple[list[list[str]], str]  # the rows, headings first, and a conclusion
+
+
+def accuracy(outcome: dict[str, Any]) -> str:
+    scores, lost = outcome["accuracies"], outcome["diverged"]
+    if lost:  # the mean of the survivors would flatter
+        return f"{lost} of {lost + len(scores)} diverged"
+    return "{:.2%} ({:.2%} to {:.2%})".format(*stats.mean_interval(scores))
+
+
+def pflop(outcome: dict[str, Any]) -> str:
+    return f"{outcome['flops'] / 1e15:.3g}" if outcome["flops"] else ""
+
+
+def gap(result: dict[str, Any]) -> str:
+    if "difference" not in result:
+        return ""
+    points = (100 * result[key] for key in ("difference", "low", "high"))
+    return "{:+.2f} ({:+.2f} to {:+.2f})".format(*points)
+
+
+def outcomes(rows: list[dict[str, Any]]) -> list[list[str]]:
+    body = [[describe(row["settings"]), accuracy(row), pflop(row)] for row in rows]
+    return [["settings", "accuracy (95% interval)", "PFLOP"], *body]
+
+
+def compare(answer: dict[str, Any]) -> Table:
+    points = f"{gap(answer)} points: " if gap(answer) else ""
+    return outcomes(answer["sides"]), f"The second against the first: {points}{answer['verdict']}."
+
+
+def ablate(answer: dict[str, Any]) -> Table:
+    base = answer["base"]
+    rows = [["trick", "worth in points (95% interval)", "FLOPs it adds", "with it, the run is"]]
+    for row in answer["tricks"]:
+        added = f"{base['flops'] / row['flops'] - 1:+.1%}" if row["flops"] and base["flops"] else ""
+        rows.append([row["trick"], gap(row), added, row["verdict"]])
+    return rows, f"With every trick: {accuracy(base)} for {pflop(base)} PFLOP."
+
+
+def exchange(answer: dict[str, Any]) -> Table:
+    goal = f"For {answer['pass_rate']:.0%} of runs to reach {answer['target']:.2%}"
+    if answer["needed"] is None:
+        return outcomes(answer["points"]), f"{goal}, no number of epochs is enough on this fit."
+    low, high = (f"{end:.2f}" if end else "never" for end in answer["needed_interval"])
+    caveat = ", outside the range that was run" if answer["extrapolated"] else ""
+    needed = f"{answer['needed']:.2f} epochs (95% interval {low} to {high})"
+    return outcomes(answer["points"]), f"{goal}: {needed}{caveat}."
+
+
+def search(answer: dict[str, Any]) -> Table:
+    lost, winner = sum(trial["values"] is None for trial in answer["trials"]), answer["winner"]
+    text = f"{len(answer['trials'])} trials, {lost} diverged. The table is from fresh seeds."
+    if winner:
+        text += f" Winner, on yet other seeds: {describe(winner['settings'])}, {accuracy(winner)}."
+    return outcomes(answer["finalists"]), text
+
+
+TABLES = {"compare": compare, "ablate": ablate, "exchange": exchange, "search": search}

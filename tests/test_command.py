@@ -1,0 +1,174 @@
+import json
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ProcessPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from scipy import stats
+
+import main
+from tests.helpers import FLAGS, ROOT, one_line, python, train
+
+
+@pytest.fixture
+def command(tiny_file):
+    return lambda *more: main.main(["--data", tiny_file, *FLAGS, *map(str, more)])
+
+
+def seeds(folder):
+    return [record["seed"] for record in main.read_results(folder / "results.jsonl")]
+
+
+@pytest.mark.parametrize(
+    "words",
+    ["--epochs 0", "--epochs nan", "--epochs inf", "--epochs two", "--batch-size -1", "--width 1.5",
+     "--tta 3", "--momentum 2", "--mirror maybe", "--activation relu", "--recipe slow", "--runs 0",
+     "--seed -1", "--device abacus", "--device meta", "--precision fp8", "--epoch 1", "--resume",
+     "--predict a.png", "--data nowhere", "--image-size 3", "--validation 1", "--eval-every -1",
+     f"--out {__file__}", f"--save {ROOT}"],
+)  # fmt: skip
+def test_a_bad_option_is_one_line(command, capsys, words):
+    assert command(*words.split(" ", 1)) == 2
+    one_line(capsys, words.split()[0])
+
+
+def test_a_misspelt_key_gets_a_suggestion():
+    with pytest.raises(main.BadInput, match="did you mean 'epochs'"):
+        main.train("demo", epoch=3)
+
+
+def test_help_gives_every_key_with_its_reason(capsys):
+    with pytest.raises(SystemExit):
+        main.main(["--help"])
+    text = " ".join(capsys.readouterr().out.split())
+    assert all(main.flag(key) in text for key in main.hyp) and "fractions count (12.6)" in text
+
+
+def test_a_diverged_run_is_no_result(command, capsys, tmp_path):
+    assert command("--lr", 1e9, "--loss-scale", 1e9, "--weight-decay", 1e9, "--out", tmp_path) == 1
+    one_line(capsys, "--lr")
+    assert seeds(tmp_path) == []
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_running_out_of_memory_names_the_batch_size(command, capsys, monkeypatch, device):
+    def greedy(*_):
+        if device == "cuda":
+            raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+        torch.empty(2**60, dtype=torch.uint8)
+
+    monkeypatch.setattr(main, "loss_of", greedy)
+    assert command() == 1
+    one_line(capsys, "--batch-size")
+
+
+def test_a_seed_is_the_same_alone_or_in_a_battery(command, capsys, tmp_path, recipe):
+    assert command("--recipe", recipe, "--runs", 3, "--seed", 4, "--out", tmp_path) == 0
+    assert "0 of 3 passed 94%" in capsys.readouterr().out
+    assert command("--recipe", recipe, "--seed", 5, "--out", tmp_path) == 0
+    losses = [record["test_loss"] for record in main.read_results(tmp_path / "results.jsonl")]
+    assert seeds(tmp_path) == [4, 5, 6, 5] and losses[1] == losses[3] != losses[0]
+
+
+@pytest.mark.parametrize("n", [2, 5, 200])
+def test_the_summary_agrees_with_scipy(n):
+    scores = np.random.default_rng(0).normal(0.94, 0.0013, n)
+    low, high = stats.t.interval(0.95, n - 1, scores.mean(), stats.sem(scores))
+    expected = f"{low:.2%} to {high:.2%}; {(scores >= 0.94).sum()} of {n} passed"
+    assert expected in main.summary(scores.tolist())
+
+
+def test_copied_alone_interrupted_and_resumed(command, tiny_file, tmp_path):
+    shutil.copy(ROOT / "main.py", tmp_path)
+    words = [sys.executable, "main.py", "--data", tiny_file, *FLAGS, "--runs", "999", "--out", "."]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "cwd": tmp_path}
+    hear = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(words, **pipes, **hear) as child:
+        log = b""
+        while b"seed 2" not in log and (line := child.stdout.readline()):
+            log += line
+        child.send_signal(signal.SIGINT)
+        log += child.stdout.read()
+    assert child.returncode == 130 and b"\r" not in log and b"Traceback" not in log
+    assert b"| cpu | fp32 | seed 0" in log and len(kept := seeds(tmp_path)) >= 2
+    with (tmp_path / "results.jsonl").open("a") as file:
+        file.write('{"format": 1, "seed": 2, "accur')
+    assert command("--runs", len(kept) + 2, "--out", tmp_path, "--resume") == 0
+    assert seeds(tmp_path) == list(range(len(kept) + 2))
+
+
+def test_resuming_counts_only_the_same_settings_and_data(command, tmp_path):
+    for change in ([], [], ["--no-mirror"], ["--image-size", 16], ["--precision", "bf16"]):
+        assert command("--out", tmp_path, "--resume", *change) == 0
+    assert seeds(tmp_path) == [0] * 4
+
+
+def test_processes_append_to_one_file(tmp_path):
+    records = [{"format": 1, "seed": seed, "long": "x" * 50_000} for seed in range(100)]
+    with ProcessPoolExecutor(2) as pool:
+        list(pool.map(main.append_result, [tmp_path / "results.jsonl"] * 100, records))
+    lines = (tmp_path / "results.jsonl").read_text().splitlines()
+    assert sorted(json.loads(line)["seed"] for line in lines) == list(range(100))
+
+
+def test_a_terminal_gets_a_bar_with_the_time_left(command, capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    command()
+    assert "50%, " in (bars := capsys.readouterr().err) and "s left" in bars
+
+
+def test_a_checkpoint_repeats_the_run_and_labels_files(tiny, tiny_file, tmp_path, capsys, recipe):
+    net, record = train(tiny, recipe)
+    main.save_checkpoint(path := tmp_path / "net.pt", net, record)
+    assert torch.load(path, weights_only=True)["format"] == 1
+    assert main.predict(*main.load_checkpoint(path), tiny.test_images, "cpu").equal(
+        record["logits"]
+    )
+    files = [str(tmp_path / f"{i}.png") for i in range(40)]
+    for file, image in zip(files, tiny.test_images, strict=True):
+        Image.fromarray(image.permute(1, 2, 0).numpy()).save(file)
+    assert main.main(["--load", str(path), "--predict", *files]) == 0
+    labels = [line.split("\t")[1] for line in capsys.readouterr().out.splitlines()]
+    assert labels == [tiny.classes[i] for i in record["logits"].argmax(1)]
+    assert main.main(["--load", str(path), "--data", tiny_file]) == 2  # its classes are 0 to 9
+    one_line(capsys, "other classes")
+
+
+def test_a_saved_run_scores_the_same_again(command, tiny_file, tmp_path, capsys):
+    command("--save", tmp_path / "net.pt", "--runs", 2, "--image-size", 20, "--out", tmp_path)
+    accuracy = main.read_results(tmp_path / "results.jsonl")[1]["accuracy"]
+    capsys.readouterr()
+    assert main.main(["--load", str(tmp_path / "net-seed1.pt"), "--data", tiny_file]) == 0
+    assert f"Accuracy {accuracy:.2%} on 40" in capsys.readouterr().out
+
+
+def test_a_failed_save_keeps_the_old_file(tmp_path, capsys):
+    (path := tmp_path / "net.pt").write_bytes(b"old")
+    with pytest.raises((AttributeError, TypeError), match="pickle|local"):
+        main.save_checkpoint(path, torch.nn.Linear(1, 1), {"unsavable": (x for x in [])})
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
+    assert main.main(["--load", str(path)]) == 2
+    one_line(capsys, path)
+
+
+def test_importing_does_nothing_and_a_notebook_cell_trains(tmp_path):
+    code = f"""import sys, torch
+state, sys.modules["triton"] = torch.get_rng_state(), None  # as on Windows and macOS
+sys.path.insert(0, {str(ROOT)!r})
+import main
+assert state.equal(torch.get_rng_state()) and not torch.backends.cudnn.benchmark
+assert not torch.cuda.is_initialized()
+print("imported")
+from IPython.core.interactiveshell import InteractiveShell
+sys.argv = ["ipykernel_launcher.py", "-f", "kernel.json"]
+cell = open(main.__file__).read().replace("main([])", "main('--data demo --epochs 0.1'.split())")
+InteractiveShell.instance().run_cell(cell).raise_error()"""
+    done = python("-c", code, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.startswith("imported\n")
+    assert "not CIFAR-10" in done.stdout and "with TTA" in done.stdout

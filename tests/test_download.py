@@ -1,0 +1,124 @@
+"""Against a loopback server that misbehaves as its script says."""
+
+import hashlib
+import http.server
+import os
+import shutil
+import ssl
+import subprocess
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import main
+from tests.datasets import arrays, write_cifar
+from tests.helpers import one_line, python
+
+BINARY, PYTHON = main.ARCHIVES
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        script, body = self.server.script, self.server.body
+        act = script.pop(0) if len(script) > 1 else script[0]
+        start = 0 if act == "no ranges" else int(self.headers.get("Range", "bytes=0-")[6:-1])
+        self.server.asked.append((self.path, start))
+        if isinstance(act, int):
+            return self.send_error(act)
+        if act == "silent":
+            return time.sleep(1)
+        body = {"page": b"<html>Log in", "corrupt": body[start:][::-1], "redirect": b""}.get(
+            act, body[start:]
+        )
+        self.send_response(302 if act == "redirect" else 206 if start else 200)
+        self.send_header("Location", "/moved")
+        self.send_header("Content-Type", "text/html" if act == "page" else "application/gzip")
+        self.send_header("Content-Length", len(body))
+        self.end_headers()
+        self.wfile.write(body[:20_000] if act in ("cut", "stall") else body)
+        time.sleep(act == "stall")
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    folder = write_cifar(tmp_path / "source/cifar-10-batches-bin", *arrays())
+    archive = Path(shutil.make_archive(tmp_path / "archive", "gztar", folder.parent))
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.body, server.script, server.asked = archive.read_bytes(), ["whole"], []
+        checksums = dict.fromkeys(main.ARCHIVES, hashlib.md5(server.body).hexdigest())
+        monkeypatch.setattr(main, "ARCHIVES", checksums)
+        monkeypatch.setattr(main, "TIMEOUT", 0.4)
+        monkeypatch.setenv("SPEEDY_CIFAR_MIRROR", f"http://127.0.0.1:{server.server_port}/files")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        for name in ("HOME", "XDG_CACHE_HOME", "KERAS_HOME"):
+            monkeypatch.setenv(name, str(tmp_path / name))
+        monkeypatch.chdir(tmp_path)
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    "script, starts",
+    [
+        (["whole"], [0]),
+        (["redirect", "whole"], [0, 0]),
+        (["cut"], [0, 20_000, 40_000, 60_000, 80_000]),
+        (["stall", "redirect", "whole"], [0, 20_000, 20_000]),
+        (["cut", "page", 503, "whole"], [0, 20_000, 20_000, 20_000]),
+        (["cut", "no ranges"], [0, 0]),
+        (["cut", "corrupt", "whole"], [0, 20_000, 0]),
+        ([404, "whole"], [0, 0]),
+    ],
+)
+def test_it_gets_there_and_then_uses_its_cache(server, script, starts):
+    server.script = script
+    for _ in range(2):
+        assert main.load_data().train_labels.tolist() == arrays()[1][:25].tolist()
+    assert [start for _, start in server.asked] == starts
+    assert server.asked[0][0] == f"/files/{BINARY}"
+
+
+@pytest.mark.parametrize("act", ["silent", "page", "corrupt", 404, 500])
+def test_it_gives_up_and_names_the_ways_out(server, capsys, tmp_path, act):
+    server.script = [act]
+    assert main.main([]) == 2
+    one_line(capsys, "--data PATH", "--data demo")
+    assert not (tmp_path / "XDG_CACHE_HOME/speedy-cifar/cifar-10").exists()
+
+
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+def test_certificates_are_verified(server, capsys, monkeypatch):
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=127.0.0.1 -keyout key -out cert"
+    subprocess.run(make.split(), check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain("cert", "key")
+    server.socket = context.wrap_socket(server.socket, server_side=True)
+    monkeypatch.setenv("SPEEDY_CIFAR_MIRROR", f"https://127.0.0.1:{server.server_port}")
+    assert main.main([]) == 2
+    one_line(capsys, "CERTIFICATE_VERIFY_FAILED")
+
+
+@pytest.mark.parametrize(
+    "place", ["data", "KERAS_HOME/datasets", "KERAS_HOME/datasets/cifar-10-batches-py-target"]
+)
+def test_the_usual_caches_come_first(server, tmp_path, capsys, place):
+    (tmp_path / PYTHON).write_bytes(server.body[:999])  # an abandoned download
+    write_cifar(tmp_path / place / "cifar-10-batches-py", *arrays(), form="py2")
+    assert place in main.load_data().name and not server.asked
+    assert PYTHON in capsys.readouterr().err
+
+
+def test_several_processes_download_once(server):
+    server.script = ["stall", "stall", "stall", "whole"]
+    code = f"import main; main.ARCHIVES = {main.ARCHIVES}; print(len(main.load_data()[0]))"
+    with ThreadPoolExecutor() as pool:
+        done = list(pool.map(lambda _: python("-c", code, env=os.environ), range(3)))
+    assert [child.stdout for child in done] == ["25\n"] * 3, done
+    assert [start for _, start in server.asked] == [0, 20_000, 40_000, 60_000]

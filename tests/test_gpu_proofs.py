@@ -1,0 +1,187 @@
+"""What can be proved about the GPU's path without one. docs/gpu.md lists the claims."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import FlopCounterMode
+
+import main
+from lab import cost
+from lab.fp16 import TensorCores
+from tests.helpers import finish, started, train
+
+
+class Watch(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        self.calls.append((func, args, kwargs or {}, out))
+        return out
+
+    def inputs(self):
+        return [(f.overloadpacket.__name__, cost.tensors(a, k)) for f, a, k, _ in self.calls]
+
+
+def telling_steps(run):
+    """The first step of every phase, a blend, and the last, which has CutMix and hard examples."""
+    for step in [*cost.first_steps(run).values(), run.schedule.steps - 1]:
+        run.step = step
+        next(run.epoch())
+
+
+def test_no_step_waits_for_the_gpu_or_mixes_devices_or_types(recipe):
+    run = cost.meta_run(main.settings(recipe, pnorm=True))
+    with cost.as_on_cuda(cost.Meter()), Watch() as watch:
+        telling_steps(run)  # anything that needs a value raises on `meta`
+    names = {name for name, _ in watch.inputs()}
+    assert {"convolution_backward", "_foreach_lerp_", "index"} <= names
+    assert not {"max_pool2d_with_indices", "lift_fresh"} & names  # the second is a host upload
+    for name, tensors in watch.inputs():
+        assert all(t.is_meta for t in tensors), name
+        floats = [t.dtype for t in tensors if t.is_floating_point()]
+        if "batch_norm" in name:
+            assert {t.dtype for t in tensors if t.ndim == 1} == {torch.float32}
+        elif name.startswith(("convolution", "bmm", "baddbmm")):
+            assert set(floats) == {torch.float16}, name
+        elif "softmax" in name:
+            assert set(floats) == {torch.float32}
+        else:
+            assert len(set(floats)) <= 1, name
+
+
+def test_meta_does_catch_a_wait(monkeypatch):
+    monkeypatch.setattr(main, "resize", lambda images, _: images * images.max().item())
+    with pytest.raises(RuntimeError, match="meta"):
+        next(cost.meta_run(main.settings()).epoch())
+
+
+@pytest.mark.parametrize("on", [True, False])
+def test_every_map_stays_channels_last(tiny, recipe, on):
+    run = started(tiny, recipe, torch.bfloat16, channels_last=on, full_epochs=1)
+    with Watch() as watch:
+        telling_steps(run)
+    heavy = ("convolution", "native_batch_norm", "max_pool", "gelu", "silu")
+    maps = [t for name, ts in watch.inputs() if name.startswith(heavy) for t in ts if t.ndim == 4]
+    assert len(maps) > 100 and all(map(cost.channels_last, maps)) == on
+
+
+def test_flops_an_image():
+    def gflop(**switches):
+        run = cost.meta_run(main.settings(**switches))
+        with FlopCounterMode(display=False) as counter:
+            next(run.epoch())
+        return counter.get_total_flops() / 1024 / 1e9
+
+    assert gflop(trim=False, fold=False) == pytest.approx(1.005, abs=0.001)
+    assert gflop() < gflop(fold=False) < 0.90
+
+
+def test_the_recorded_flops_are_those_of_the_whole_run(tiny, recipe):
+    run = started(tiny, recipe, full_epochs=1)
+    with FlopCounterMode(display=False) as counter:
+        finish(run)
+    assert run.flops == counter.get_total_flops()
+
+
+def test_fast_keeps_to_its_budget():
+    assert cost.count(main.settings("fast"))["flops"] <= 0.16e15
+
+
+def test_live_tensors_fit_two_gib_with_the_kernel_or_without(recipe):
+    tuned, plain = (cost.count(main.settings(recipe, mask_pool=on))["peak"] for on in (True, False))
+    assert 60_000 * 3072 < tuned < plain <= 2 * 2**30
+
+
+def test_fp16_learns_as_fp32_does(demo, recipe):
+    small = {"subset": 0.4, "batch_size": 64, "epochs": 3, "full_epochs": 1}
+    with TensorCores() as cores:
+        half = train(demo, recipe, precision="fp16", **small)[1]
+    assert half["accuracy"] > train(demo, recipe, **small)[1]["accuracy"] - 0.05 > 0.5
+    assert max(cores.largest.values()) < 65504 / 4
+
+
+def test_fp16_gradients_at_full_size_neither_overflow_nor_vanish(demo, recipe):
+    """One step of the real width and batch. docs/results.md has a whole run."""
+    h, grads = main.settings(recipe), []
+    for dtype in (torch.float16, torch.float32):
+        torch.manual_seed(0)
+        run = main.Run(main.SpeedyResNet(h), demo, h, dtype)
+        run.start(0)
+        with TensorCores():
+            next(run.epoch())
+        grads.append([p.grad for p in run.net.parameters() if p.grad is not None])
+    for half, full in zip(*grads, strict=True):
+        assert (half - full).norm() < 0.15 * full.norm()
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    """Dynamo and AOTAutograd for real, with graph breaks forbidden and compilations counted."""
+    torch._dynamo.reset()
+    counter, real = CompileCounterWithBackend("aot_eager"), torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **o: real(f, backend=counter, fullgraph=True, **o)
+    )
+    return counter
+
+
+def test_a_battery_compiles_each_shape_once_and_in_the_warm_up(tiny, recipe, compiler):
+    counts = []
+    for seed in range(2):
+        watch = {"callback": lambda run: counts.append((compiler.frame_count, len(run.phases)))}
+        record = train(tiny, recipe, compile=True, seed=seed, full_epochs=1, eval_every=1, **watch)[
+            1
+        ]
+        assert record["compiled"] and not record["notes"]
+    ((built, phases),) = set(counts)
+    assert built == compiler.frame_count == phases + (recipe == "fast")  # Muon is one more
+
+
+def test_inductor_trains_as_eager_does(tiny, recipe):
+    torch._dynamo.reset()
+    one_shape = {"epochs": 0.75, "start_scale": 1.0, "residual": recipe == "speedy"}
+    eager, fused = (train(tiny, recipe, compile=c, **one_shape)[1] for c in (False, True))
+    assert fused["compiled"], fused["notes"]
+    torch.testing.assert_close(fused["logits"], eager["logits"], atol=2e-3, rtol=2e-3)
+
+
+def test_a_failed_compile_is_one_line_and_the_plain_run(tiny, monkeypatch, capsys):
+    plain = train(tiny)[1]
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: mock.Mock(side_effect=OSError("no g++")))
+    record = train(tiny, compile=True)[1]
+    assert not record["compiled"] and record["logits"].equal(plain["logits"])
+    assert capsys.readouterr().err.splitlines() == record["notes"] and "g++" in record["notes"][0]
+
+
+class PretendGraph(Watch):
+    """Like a CUDA graph, it replays the same operations on the same memory and host numbers."""
+
+    @torch.no_grad()
+    def replay(self):
+        for func, args, kwargs, out in self.calls:
+            if not func.is_view and func.namespace == "aten":
+                fresh = func(*args, **kwargs)
+                for old, new in zip(cost.tensors(out), cost.tensors(fresh), strict=True):
+                    old.data.copy_(new)
+
+
+def test_a_recorded_step_replays_as_the_eager_run(tiny, recipe, monkeypatch):
+    options = {"epochs": 3, "full_epochs": 1, "pnorm": True}
+    monkeypatch.setattr(torch, "compile", lambda f, **_: f)
+    unrecorded = finish(started(tiny, recipe, compile=True, **options))
+    pretend = {"Stream": mock.Mock(), "current_stream": mock.Mock(), "CUDAGraph": PretendGraph}
+    pretend |= {"stream": contextlib.nullcontext, "graph": lambda graph, stream: graph}
+    monkeypatch.setattr(main, "GRAPH_DEVICES", ("cpu",))
+    with mock.patch.multiple(torch.cuda, **pretend):
+        run = started(tiny, recipe, compile=True, **options)
+    assert len(run.graphs) == len(run.phases), run.notes
+    run.learn = None
+    torch.testing.assert_close(finish(run).net.state_dict(), unrecorded.net.state_dict())
+    torch.testing.assert_close(run.net.head.weight.grad, unrecorded.net.head.weight.grad)

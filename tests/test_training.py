@@ -1,0 +1,140 @@
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import main
+from tests.helpers import finish, started, train
+
+SPEED_ALONE = ["channels_last", "trim", "fold", "mask_pool"]  # tests/test_gpu_proofs.py has them
+FAST_ONLY = {
+    "sample_share": 1.0, "full_epochs": 0, "hard_examples": False, "grow_until": 0.2,
+    "stem_bias_steps": 0, "muon_lr": 0.1, "muon_momentum": 0.3, "muon_rescale": False,
+}  # fmt: skip
+CHANGES = FAST_ONLY | {
+    "epochs": 2.5, "batch_size": 16, "validation": 0.3, "subset": 0.5, "translate": 0, "cutmix": 0,
+    "cutmix_epochs": 1.0, "brightness": 0.1, "contrast": 0.1, "start_scale": 0.75, "width": 12,
+    "widen_second": 2.0, "widen_third": 2.0, "activation": "silu", "whiten_eps": 0.1,
+    "whiten_images": 10, "label_smoothing": 0.0, "warmup": 0.0, "decay_until": 0.5,
+    "final_lr_ratio": 0.5, "ema_epochs": 0.0, "ema_every": 2, "ema_warmup": 0.0, "tta": 1,
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def usual(tiny):
+    return {r: train(tiny, r, epochs=3, full_epochs=1)[1]["logits"] for r in main.RECIPES}
+
+
+@pytest.mark.parametrize("key", [key for key in main.hyp if key not in SPEED_ALONE])
+def test_every_setting_changes_the_result(tiny, usual, key):
+    recipe, default = "fast" if key in FAST_ONLY else "speedy", main.hyp[key]
+    value = (
+        CHANGES[key] if key in CHANGES else not default if type(default) is bool else default / 2
+    )
+    logits = train(tiny, recipe, **{"epochs": 3, "full_epochs": 1, key: value})[1]["logits"]
+    assert logits.shape != usual[recipe].shape or (logits - usual[recipe]).abs().max() > 1e-4
+
+
+def test_the_same_seed_repeats_exactly_and_another_does_not(tiny, usual, recipe):
+    same, other = (
+        train(tiny, recipe, epochs=3, full_epochs=1, seed=s)[1]["logits"] for s in (0, 1)
+    )
+    assert same.equal(usual[recipe]) and not other.equal(same)
+
+
+def test_warming_up_leaves_no_trace(tiny, recipe, monkeypatch):
+    warm = finish(started(tiny, recipe)).net.state_dict()
+    monkeypatch.setattr(main.Run, "warm_up", lambda *_: None)
+    torch.testing.assert_close(finish(started(tiny, recipe)).net.state_dict(), warm, atol=0, rtol=0)
+
+
+def test_the_demo_is_learnt_with_no_settings(demo, recipe):
+    assert main.train(demo, recipe, verbose=False, eval_every=0)[1]["accuracy"] > 0.8
+
+
+def test_colour_alone_does_not_separate_the_demo(demo):
+    def colours(images):
+        x = images.float() / 255
+        return torch.cat([x.mean((2, 3)), x.std((2, 3)), torch.ones(len(x), 1)], 1)
+
+    hot = nn.functional.one_hot(demo.train_labels).float()
+    fit = torch.linalg.lstsq(colours(demo.train_images), hot).solution
+    assert ((colours(demo.test_images) @ fit).argmax(1) == demo.test_labels).float().mean() < 0.15
+
+
+@pytest.mark.cifar
+def test_one_narrow_epoch_of_cifar_matches_a_plain_implementation(cifar):
+    record = train(cifar, width=16, batch_size=100, epochs=1, precision="auto")[1]
+    assert record["accuracy"] == pytest.approx(0.745, abs=0.02)
+
+
+def test_the_record(tiny):
+    record = train(tiny, epochs=2.5, eval_every=2)[1]
+    logits = record.pop("logits")
+    assert json.loads(json.dumps(record)) == record
+    assert record["accuracy"] == int((logits.argmax(1) == tiny.test_labels).sum()) / 40
+    facts = [record[key] for key in ("format", "steps", "train_examples", "test_examples")]
+    assert facts == [1, 10, 128, 40] and record["classes"] == tiny.classes
+    assert [row["epoch"] for row in record["history"]] == [1, 2, 2.5]
+    assert [row["test_loss"] is None for row in record["history"]] == [True, False, True]
+    assert all(record[f"{clock}_seconds"] > 0 for clock in ("train", "eval", "setup"))
+
+
+def test_what_is_on_each_clock(tiny, monkeypatch):
+    time = [0.0]
+    monkeypatch.setattr(main, "now", lambda _: time[0])
+    costs = {"warm_up": 1000, "start": 100, "set_rates": 1, "test": 10_000}
+    for name, cost in costs.items():
+
+        def costly(*args, real=getattr(main.Run, name), cost=cost, **options):
+            time[0] += cost
+            return real(*args, **options)
+
+        monkeypatch.setattr(main.Run, name, costly)
+    record = train(tiny, eval_every=1)[1]
+    clocks = [record[f"{clock}_seconds"] for clock in ("setup", "train", "eval")]
+    assert clocks == [1000, 108, 10_000]
+
+
+def test_a_set_smaller_than_a_batch_in_any_shape(recipe):
+    images, labels = torch.rand(12, 1, 9, 14), torch.arange(12) % 3
+    record = train((images, labels, images[:1], labels[:1]), recipe, batch_size=1024, epochs=6)[1]
+    assert record["steps"] == 6 and record["logits"].shape == (1, 3)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_ones_own_model_optimizer_and_callback(tiny, precision):
+    seen = []
+
+    def make_model(channels, classes):
+        return nn.Sequential(nn.Dropout(0.1), nn.Flatten(), nn.Linear(channels * 1024, classes))
+
+    def note(run):
+        (optimizer,) = run.optimizers
+        seen.append((run.step, int(optimizer.state[run.net[2].weight]["step"])))
+
+    own = {
+        "make_model": make_model,
+        "make_optimizer": lambda net: torch.optim.Adam(net.parameters()),
+    }
+    record = train(tiny, callback=note, precision=precision, epochs=8, **own)[1]
+    assert seen == [(step, step) for step in range(1, 33)]
+    assert record["history"][-1]["train_loss"] < record["history"][0]["train_loss"]
+
+
+def test_validation_and_subset_are_stratified_and_apart(demo):
+    data = main.select(demo, main.settings(validation=0.1, subset=0.5))[0]
+    assert data.train_labels.bincount().tolist() == [225] * 10
+    assert data.test_labels.bincount().tolist() == [50] * 10
+    kept, held = ({image.numpy().tobytes() for image in part} for part in data[:4:2])
+    assert not kept & held
+
+
+@pytest.mark.parametrize(
+    "capability, precision", [((6, 1), "fp32"), ((7, 0), "fp16"), ((8, 0), "fp16")]
+)
+def test_each_gpu_gets_a_precision_that_it_is_fast_at(monkeypatch, capability, precision):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    assert main.best_precision(torch.device("cuda")) == precision
+    assert main.best_precision(torch.device("mps")) == "fp32"

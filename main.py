@@ -102,7 +102,7 @@ hyp: Hyp = {
     "pnorm": False,  # hold the rows of the projection and of the head at a fixed p-norm
     # Optimisation
     "label_smoothing": 0.2,  # stops easy images from pushing their logits ever further
-    "loss_scale": 512.0,  # the summed loss is multiplied by this over the batch size; fits fp16
+    "loss_scale": 512.0,  # scale the summed loss to a batch of this size; 0 is `batch_size`
     "lr": 1.64 / 512,  # SGD's peak rate for weights
     "bias_lr": 48 * 1.64 / 512,  # biases set how sparse the activations are, and must move far
     "momentum": 0.85,  # SGD's Nesterov momentum
@@ -137,7 +137,7 @@ RECIPES: dict[str, Hyp] = {
         widen_third=4.0, activation="silu", residual=False, dirac=True,
         whiten_eps=5e-4, whiten_images=5000, both_signs=True,
         unit_head=True, logit_scale=1.0, bn_momentum=0.4434,
-        label_smoothing=0.09, loss_scale=1536.0, lr=0.5415, bias_lr=0.0573, momentum=0.825,
+        label_smoothing=0.09, loss_scale=0.0, lr=0.5415, bias_lr=0.0573, momentum=0.825,
         weight_decay=1.0418e-6, warmup=0.0, decay_until=0.91, muon=True,
         ema_epochs=0.75, ema_every=4, ema_decay=0.7, ema_warmup=0.0, tta=6,
     ),
@@ -146,7 +146,7 @@ RECIPES: dict[str, Hyp] = {
 # A setting has its default's type, and no number is negative. Beyond that:
 CHOICES: dict[str, tuple[Any, ...]] = {"activation": ("gelu", "silu"), "tta": (1, 2, 6)}
 ABOVE_ZERO = """epochs batch_size subset sample_share start_scale width widen_second widen_third
-    whiten_eps logit_scale bn_momentum loss_scale lr bias_lr ema_every tta_share""".split()
+    whiten_eps logit_scale bn_momentum lr bias_lr ema_every tta_share""".split()
 UP_TO_ONE = """validation subset sample_share contrast start_scale grow_until bn_momentum momentum
     label_smoothing warmup decay_until final_lr_ratio muon_momentum freeze_after ema_decay
     tta_share""".split()
@@ -225,6 +225,10 @@ def prepare(device: torch.device) -> str:
     torch.cuda.set_device(device)  # Triton and CUDA graphs use the current device
     torch.backends.cudnn.benchmark = True  # try each convolution algorithm, and keep the fastest
     return torch.cuda.get_device_name(device)
+
+
+def memory_format(h: Hyp) -> torch.memory_format:
+    return torch.channels_last if h["channels_last"] else torch.contiguous_format
 
 
 def brief(error: BaseException) -> str:
@@ -1083,7 +1087,8 @@ class Stem(nn.Module):
         if self.h["both_signs"]:  # GELU all but drops what is negative; its twin carries it
             x = F.conv2d(x, torch.cat([self.filters, -self.filters]).to(x), self.bias.to(x))
         elif self.h["fold"]:  # two linear maps are one, and the 12-channel map is never written
-            x = F.conv2d(x, torch.tensordot(self.projection.weight, self.filters, dims=1).to(x))
+            folded = torch.tensordot(self.projection.weight, self.filters, dims=1)
+            x = F.conv2d(x, folded.to(x.dtype, memory_format=memory_format(self.h)))
         else:
             x = F.conv2d(
                 F.conv2d(x, self.filters.to(x)), self.projection.weight[..., None, None].to(x)
@@ -1125,7 +1130,6 @@ class BatchNorm(nn.BatchNorm2d):
     def __init__(self, h: Hyp, channels: int) -> None:
         super().__init__(channels, eps=1e-12, momentum=h["bn_momentum"])
         self.weight.requires_grad = False
-        self.num_batches_tracked = None  # unused, and counting costs a launch
 
 
 class Group(nn.Module):
@@ -1332,10 +1336,6 @@ class LookaheadEMA:
 # ==================================================================================================
 
 
-def memory_format(h: Hyp) -> torch.memory_format:
-    return torch.channels_last if h["channels_last"] else torch.contiguous_format
-
-
 def views(h: Hyp) -> list[tuple[int, bool, float]]:
     """Each view's diagonal shift, whether it is mirrored, and its weight. The first is the image."""
     shifts = {0: 0.5, -1: 0.25, 1: 0.25} if h["tta"] == 6 else {0: 1.0}
@@ -1462,7 +1462,8 @@ class Run:
             self.net.normalise_rows()
         self.net.zero_grad()
         loss, right, error = self.loss_of(self.net, images, targets, self.h["label_smoothing"])
-        (loss * (self.h["loss_scale"] / len(images))).backward()
+        # A sum, not a mean: gradients of this size fit fp16 with no loss scaler.
+        (loss * ((self.h["loss_scale"] or self.h["batch_size"]) / len(images))).backward()
         for optimizer in self.optimizers:
             optimizer.step()
         return torch.stack([loss.detach(), right.float()]), error.detach()

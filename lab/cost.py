@@ -132,5 +132,5 @@ def count(h: main.Hyp, dtype: torch.dtype = torch.float16, kernel: bool = True) 
             totals[key] += getattr(meter, key) * run.phases[phase]
         moved.update({name: n * run.phases[phase] for name, n in meter.bytes.items()})
     with meter:
-        run.test()
+        main.evaluate(run.net, run.data.test_images[: h["batch_size"]], run.scale, h, dtype)
     return totals | {"bytes": moved, "peak": meter.peak}

@@ -67,13 +67,22 @@ def exchange_rate(
     # Refit simulated repeats of the whole experiment. The deviation is an estimate too, so each
     # repeat draws its own: without that, intervals from a few runs come out too narrow.
     rng, free = np.random.default_rng(0), len(x) - 3
-    spreads = deviation * np.sqrt(free / rng.chisquare(free, 200))
+    spreads = max(deviation, 1e-6) * np.sqrt(free / rng.chisquare(free, 200))
     repeats = [(fit(rng.normal(log_error(x, *params), s), params)[0], s) for s in spreads]
     grid = np.geomspace(x.min(), x.max(), 50)
     curves = [1 - np.exp(log_error(grid, *p)) for p, _ in repeats]
     low, high = np.quantile(curves, [0.025, 0.975], axis=0)
     ends = np.quantile([needed(*r) for r in repeats], [0.025, 0.975], method="nearest")
-    answer = [float(e) if e < 1e6 else None for e in (needed(params, deviation), *ends)]
+
+    def shortfall(log_epochs: float) -> float:
+        """Of the pass rate, averaged over the repeats so that it allows for the fit's own error."""
+        margins = [(math.log(1 - target) - log_error(math.exp(log_epochs), *p)) / s for p, s in repeats]
+        return pass_rate - float(stats.norm.cdf(margins).mean())
+
+    best = math.inf
+    if shortfall(14) < 0 < shortfall(-14):
+        best = math.exp(optimize.brentq(shortfall, -14, 14))
+    answer = [float(e) if e < 1e6 else None for e in (best, *ends)]
     return {
         "grid": grid.tolist(),
         "curve": (1 - np.exp(log_error(grid, *params))).tolist(),

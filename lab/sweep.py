@@ -38,7 +38,6 @@ TRICKS: dict[str, main.Hyp] = {  # how each is switched off; the first key tells
     "warm-up": {"warmup": 0.0},
     # The rate and the head that go with Muon would wreck SGD, so those of speedy come back too.
     "muon": {k: main.hyp[k] for k in ("muon", "lr", "loss_scale", "unit_head", "logit_scale")},
-    "freezing": {"freeze_after": 1.0},
     "ema": {"ema_epochs": 0.0},
     "tta": {"tta": 1},
     "trim": {"trim": False},

@@ -42,3 +42,4 @@ def one_line(capsys, *words):
     assert "Traceback" not in error and error.count("error: ") == 1, error
     last = error.splitlines()[-1]
     assert last.startswith("error: ") and all(str(word) in last for word in words), error
+    return error

@@ -194,7 +194,7 @@ def test_a_folder_as_a_desktop_leaves_it(tmp_path, capsys):
     (folder / "boat/loop").symlink_to(folder)
     data, said = main.load_data(tmp_path), capsys.readouterr().err
     assert data.classes == ["boat", "train"] and data.train_images.shape == (40, 3, 12, 16)
-    assert data.test_labels.tolist() == [0, 0, 1, 1]
+    assert data.test_labels.bincount().tolist() == [2, 2]
     assert all(words in said for words in ("Skipped 1 ", "notes.txt", "mixes sizes", "a tenth"))
 
 

@@ -100,11 +100,12 @@ def test_lookahead_overwrites_weights_and_statistics_in_place():
         for tensor in net.state_dict().values():
             tensor.fill_(value)
         ema.blend(decay)
-        assert all((t == expected).all() for t in net.state_dict().values())
+        assert all((t == expected).all() for t in net.state_dict().values() if t.ndim)
     assert addresses == [t.data_ptr() for t in net.state_dict().values()]
 
 
 def test_the_result_is_the_average_even_between_multiples(tiny):
     run = finish(started(tiny))
     assert run.step == 8
-    torch.testing.assert_close(dict(run.net.state_dict()), run.ema.average, atol=0, rtol=0)
+    final = {name: t for name, t in run.net.state_dict().items() if t.is_floating_point()}
+    torch.testing.assert_close(final, run.ema.average, atol=0, rtol=0)

@@ -87,7 +87,9 @@ def test_what_is_on_each_clock(tiny, monkeypatch):
     costs = {"warm_up": 1000, "start": 100, "set_rates": 1, "test": 10_000}
     for name, cost in costs.items():
 
-        def costly(*args, real=getattr(main.Run, name), cost=cost, **options):
+        real = getattr(main.Run, name)
+
+        def costly(*args, real=real, cost=cost, **options):
             time[0] += cost
             return real(*args, **options)
 

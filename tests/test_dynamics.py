@@ -1,0 +1,44 @@
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from lab.dynamics import Dynamics, effective_rank, separation
+from lab.plots import MEASURES
+from tests.helpers import train
+
+
+def test_it_records_every_measure_and_changes_nothing(tiny, recipe):
+    dynamics, options = Dynamics(probe=64), {"epochs": 5, "ema_epochs": 4}
+    watched = train(tiny, recipe, callback=dynamics, **options)[1]
+    assert watched["logits"].equal(train(tiny, recipe, **options)[1]["logits"])
+    for measure in MEASURES:
+        values = dynamics.samples[-1][measure].values()
+        assert len(values) >= 4 and all(map(math.isfinite, values))
+        assert min(values) > 0 or measure in ("dead_channels", "separation")
+
+
+def test_the_measures_of_a_model_whose_truth_is_known(tiny):
+    def make_model(channels, classes):
+        conv = nn.Conv2d(channels, 4, 3)
+        conv.bias.data[0] = -1000  # one channel in four is dead
+        return nn.Sequential(conv, nn.ReLU(), nn.Flatten(), nn.Linear(3600, classes))
+
+    def make_optimizer(net):
+        return torch.optim.SGD(net.parameters(), lr=1e-5)
+
+    own, dynamics = {"make_model": make_model, "make_optimizer": make_optimizer}, Dynamics()
+    train(tiny, callback=dynamics, warmup=0, final_lr_ratio=1, **own)
+    (sample,) = dynamics.samples
+    step = 1e-5 * sample["gradient_norm"]["0.weight"] / sample["weight_norm"]["0.weight"]
+    assert sample["update_ratio"]["0.weight"] == pytest.approx(step, rel=1e-2)
+    assert sample["dead_channels"] == {"0": 0.25}
+
+
+def test_effective_rank_and_separation():
+    three = torch.randn(5000, 3) @ torch.linalg.qr(torch.randn(16, 3))[0].T
+    assert effective_rank(three + 7) == pytest.approx(3, abs=0.01)
+    labels, noise = torch.randint(4, (2000,)), torch.randn(2000, 4)
+    assert separation(noise + 20 * torch.eye(4)[labels], labels) == 1
+    assert separation(noise, labels) == pytest.approx(0.25, abs=0.05)

@@ -1,0 +1,43 @@
+import base64
+import re
+from xml.etree import ElementTree
+
+import numpy as np
+
+import main
+from lab import dynamics, report, sweep
+from tests.helpers import train
+
+NASTY = ["<script>alert(1)</script>", r"$\frac{$", "猫 & dog", "a\x01b", *"efghij"]
+
+
+def page(folder):
+    report.report([str(folder)])
+    html = (folder / "report.html").read_text()
+    plots = [base64.b64decode(data) for data in re.findall(r'base64,([^"]+)', html)]
+    return html, [" ".join(ElementTree.fromstring(svg).itertext()) for svg in plots]
+
+
+def test_a_full_folder_where_user_text_stays_text(tiny, tmp_path):
+    path = tmp_path / "<b>mine.npz"
+    np.savez(path, x=tiny.train_images.numpy(), y=tiny.train_labels.numpy(), classes=NASTY)
+    usual = ["--data", str(path), "--out", str(tmp_path), "--set", "width=4", "batch_size=16"]
+    dynamics.record_run([*usual, "epochs=2"])
+    for question in ("compare --b tta=1", "ablate --tricks tta", "exchange --epochs 0.3 0.6 1",
+                     "search --space tta=1,2 --trials 2"):  # fmt: skip
+        sweep.sweep([*question.split(), "--runs", "2", *usual, "epochs=1", "validation=0.5"])
+    html, plots = page(tmp_path)
+    assert len(plots) == 3 + 2 + 7 + 4 and "Left out" not in html
+    assert "&lt;b&gt;mine" in html and not re.search("<b>|<script|https?:", html)
+    assert any(all(name[:8] in plot for name in NASTY[:3]) for plot in plots)
+
+
+def test_little_recorded_gives_a_short_page(tiny, tmp_path):
+    assert "Nothing is recorded" in page(tmp_path)[0]
+    net, record = train(tiny)
+    main.append_result(tmp_path / "results.jsonl", record)
+    assert len(page(tmp_path)[1]) == 2
+    main.save_checkpoint(tmp_path / "net.pt", net, record)
+    (tmp_path / "ablate-1.json").write_text("{")
+    html, plots = page(tmp_path)
+    assert len(plots) == 3 and "ablate-1.json" in html

@@ -1,0 +1,50 @@
+import re
+
+import numpy as np
+import pytest
+
+from lab import stats
+
+NOISE = 0.0013
+
+
+@pytest.mark.parametrize("runs", [3, 5, 10, 25])
+def test_false_alarms_and_coverage(runs):
+    a, b = np.random.default_rng(runs).normal(0.94, NOISE, (2, 200_000, runs))
+    low, high = stats.welch(a, b)
+    alarms = ((low > 0) | (high < 0)).mean()
+    low, high = stats.welch(a, b + 0.002)
+    covered = ((low < 0.002) & (high > 0.002)).mean()
+    print(f"{runs} runs: {alarms:.2%} false alarms, {covered:.2%} covered")
+    error = 2 * np.sqrt(0.05 * 0.95 / 200_000)  # of the simulation itself
+    assert 0.03 < alarms <= 0.05 + error and 0.95 - error <= covered < 0.97
+
+
+def test_verdicts():
+    a = 0.94 + NOISE * np.array([-1.2, -0.5, 0, 0.5, 1.2])
+    assert stats.compare(a, a + 0.005)["verdict"] == "better"
+    assert stats.compare(a, a - 0.005)["verdict"] == "worse"
+    assert re.match(r"can't tell, about \d+ more", stats.compare(a, a)["verdict"])
+    assert stats.compare([0.5, 0.5], [0.6, 0.6])["verdict"].startswith("can't tell")
+
+
+@pytest.mark.parametrize("gap", [0.001, 0.002])
+def test_the_runs_asked_for_do_find_the_gap(gap):
+    runs = stats.runs_needed(gap, 2 * NOISE**2)
+    a, b = np.random.default_rng(0).normal(0.94, NOISE, (2, 5000, runs))
+    assert 0.77 < (stats.welch(a, b + gap)[0] > 0).mean() < 0.87
+
+
+def test_the_exchange_rate_recovers_a_known_curve():
+    rng, epochs = np.random.default_rng(0), np.repeat([2.0, 4, 8, 16, 32], 5)
+
+    def scores(epochs):
+        return 1 - (0.045 + 0.12 / epochs) * np.exp(rng.normal(0, 0.022, len(epochs)))
+
+    fits = [stats.exchange_rate(epochs, scores(epochs), 0.94, 0.95) for _ in range(12)]
+    truth = 0.12 / (0.06 * np.exp(-1.645 * 0.022) - 0.045)
+    intervals = [fit["needed_interval"] for fit in fits]
+    assert sum(low < truth < high < 1.3 * truth for low, high in intervals) >= 10
+    advice = np.repeat([fit["needed"] for fit in fits], 2000)
+    assert 0.92 < (scores(advice) >= 0.94).mean() < 0.98
+    assert stats.exchange_rate(epochs, scores(epochs), 0.99, 0.95)["needed"] is None

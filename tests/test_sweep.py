@@ -1,0 +1,193 @@
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import uuid
+
+import pytest
+import sqlalchemy as sql
+
+import main
+from lab import sweep
+from lab.store import RUNS, Store
+from tests.helpers import ROOT, one_line
+
+SET = "--set width=4 batch_size=32 epochs=1 validation=0.4".split()
+
+
+@pytest.fixture
+def words(tiny_file, tmp_path):
+    usual = ["--data", tiny_file, "--out", str(tmp_path), "--device", "cpu", "--runs", "2", *SET]
+    return lambda text: [text.split()[0], *usual, *text.split()[1:]]
+
+
+@pytest.fixture
+def ask(words, tmp_path):
+    def ask(text):
+        assert main.exit_status(lambda: sweep.sweep(words(text))) == 0
+        return json.loads(max(tmp_path.glob("*.json"), key=os.path.getmtime).read_text())
+
+    return ask
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    records, real = [], main.train
+
+    def train(*args, **options):
+        records.append((result := real(*args, **options))[1])
+        return result
+
+    monkeypatch.setattr(main, "train", train)
+    return records
+
+
+def test_compare_runs_each_seed_once_and_on_validation(ask, trained):
+    ask("compare --b epochs=2")
+    answer = ask("compare --b epochs=2 --runs 3")
+    assert [(r["hyp"]["epochs"], r["seed"]) for r in trained] == [
+        (e, s) for s in range(3) for e in (1, 2)
+    ]
+    assert {record["split"] for record in trained} == {"validation"}
+    gap = sum(
+        b["accuracy"] - a["accuracy"] for a, b in zip(trained[::2], trained[1::2], strict=True)
+    )
+    assert answer["difference"] == pytest.approx(gap / 3)
+
+
+def test_ablate_gives_accuracy_and_flops(ask, capsys):
+    answer = ask("ablate --tricks trim tta")
+    trim, tta = answer["tricks"]
+    assert trim["flops"] > answer["base"]["flops"] == tta["flops"]
+    assert "FLOPs it adds" in capsys.readouterr().out
+
+
+def test_every_trick_is_used_by_a_recipe_and_can_be_switched_off():
+    for name, off in sweep.TRICKS.items():
+        changed = [main.settings(r, **off) != main.settings(r) for r in main.RECIPES]
+        assert any(changed) or name == "p-norm", name
+
+
+def test_exchange_runs_fractional_epochs(ask, trained):
+    answer = ask("exchange --epochs 0.5 1.5 4 --target 0.2")
+    assert [record["steps"] for record in trained] == [1, 3, 8] * 2
+    assert all(low <= high for low, high in zip(answer["low"], answer["high"], strict=True))
+
+
+@pytest.mark.parametrize("how", ["--sampler tpe", "--sampler genetic --population 4 --front"])
+def test_a_search_climbs_past_divergence_and_reruns_its_finalists(ask, monkeypatch, how):
+    def hill(data, seed, momentum, width, **_):
+        if momentum > 0.8:
+            raise main.Diverged("nan")
+        accuracy = 0.9 - (momentum - 0.4) ** 2 + width / 1000 + seed % 3 / 10_000
+        return None, {"accuracy": accuracy, "flops": width, "seed": seed}
+
+    monkeypatch.setattr(main, "train", hill)
+    answer = ask(f"search --space momentum=0:1 width=4,8 --trials 24 {how}")
+    assert len(answer["trials"]) == 24 and any(t["values"] is None for t in answer["trials"])
+    assert abs(answer["finalists"][0]["settings"]["momentum"] - 0.4) < 0.1
+    assert all(min(row["seeds"]) >= 24 for row in answer["finalists"])
+    if "--front" in how:
+        assert [row["flops"] for row in answer["finalists"]] == [8, 4]
+    else:
+        assert not set(answer["winner"]["seeds"]) & set(answer["finalists"][0]["seeds"])
+
+
+def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, monkeypatch):
+    calls, real = [], main.train
+
+    def train(*args, **options):
+        calls.append((options["seed"], options["lr"]))
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return real(*args, **options)
+
+    monkeypatch.setattr(main, "train", train)
+    question = "search --space lr=1e-4:1e-2:log --trials 4 --finalists 1"
+    assert main.exit_status(lambda: sweep.sweep(words(question))) == 130
+    ask(question)
+    assert [seed for seed, _ in calls[:5]] == [0, 1, 2, 2, 3] and calls[2] == calls[3]
+    assert len({lr for _, lr in calls[:5]}) == 4
+
+
+@pytest.mark.parametrize(
+    "text, said",
+    [
+        ("compare --b widht=8", "did you mean 'width'"),
+        ("compare --b width", "KEY=VALUE"),
+        ("compare --b width=wide", "int"),
+        ("search --space momentun=0:1", "did you mean 'momentum'"),
+        ("search --space lr=1:0.1", "LOW:HIGH"),
+        ("search --space lr=0.1:1 --set validation=0", "test set"),
+        ("ablate --tricks muon", "not a trick in use"),
+        ("exchange --epochs 1 2", "three"),
+        ("ablate --storage mysql://x", "--storage"),
+        ("ablate --storage postgresql://me:secret@/db?host=/no/such/socket", "--storage"),
+    ],
+)
+def test_bad_input_is_one_line(words, capsys, text, said):
+    assert main.exit_status(lambda: sweep.sweep(words(text))) == 2
+    assert "secret" not in one_line(capsys, said)
+
+
+@pytest.fixture
+def postgres():
+    if not (url := os.environ.get("SPEEDY_TEST_POSTGRES")):
+        pytest.skip("SPEEDY_TEST_POSTGRES is not set")
+    url, name = sql.make_url(url), f"speedy_{uuid.uuid4().hex}"
+    engine = sql.create_engine(
+        url.set(drivername="postgresql+psycopg"), isolation_level="AUTOCOMMIT"
+    )
+    with engine.connect() as server:
+        server.execute(sql.text(f"CREATE DATABASE {name}"))
+        yield url.set(database=name).render_as_string(hide_password=False)
+        server.execute(sql.text(f"DROP DATABASE {name} WITH (FORCE)"))
+
+
+WORKER = """import os, sys, time
+sys.path.insert(0, {root!r})
+import main
+from lab import common, sweep
+
+def train(*args, real=main.train, **options):
+    with open({log!r}, "a") as log:
+        print(os.getpid(), options["seed"], file=log)
+    while not os.path.exists({log!r} + ".go") and options["seed"] >= 2:
+        time.sleep(0.05)
+    return real(*args, **options)
+
+main.train = train
+common.run_command(sweep.sweep)
+"""
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["file", "postgres"])
+def test_two_workers_share_a_study_and_one_is_killed(request, words, tmp_path, shared):
+    url, log = request.getfixturevalue("postgres") if shared else None, tmp_path / "log"
+    (script := tmp_path / "worker.py").write_text(WORKER.format(root=str(ROOT), log=str(log)))
+    torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --".split()
+    question = words("search --space lr=1e-4:1e-2:log --trials 6 --finalists 1")
+    question += ["--storage", url] if shared else []
+    command = [sys.executable, *(torchrun if shared else []), script, *question]
+    log.touch()
+    with contextlib.ExitStack() as stack:  # a launcher each, as on two machines
+        workers = [stack.enter_context(subprocess.Popen(command)) for _ in range(2)]
+        for worker in workers:
+            stack.callback(worker.terminate)
+        while len(log.read_text().splitlines()) < 4:  # two runs are done; each worker is in another
+            assert all(worker.poll() is None for worker in workers)
+            time.sleep(0.1)
+        victim, lost = map(int, log.read_text().splitlines()[3].split())
+        os.kill(victim, signal.SIGKILL)
+        (tmp_path / "log.go").touch()
+        assert sorted(worker.wait(180) == 0 for worker in workers) == [False, True]
+    seeds = [int(line.split()[1]) for line in log.read_text().splitlines()]
+    assert sorted(seed for seed in seeds if seed < 6) == sorted([*range(6), lost])
+    assert len(Store(tmp_path, url).connection.execute(RUNS.select()).all()) == 6 + 2 + 2
+    (answer,) = tmp_path.glob("search-*.json")
+    assert [bool(trial["values"]) for trial in json.loads(answer.read_text())["trials"]] == [
+        True
+    ] * 6

@@ -114,7 +114,6 @@ hyp: Hyp = {
     "muon_lr": 0.2255,  # [fast] Muon's peak rate
     "muon_momentum": 0.655,  # [fast] Muon's Nesterov momentum
     "muon_rescale": True,  # [fast] pull Muon's weights back to a fixed norm, so its rate holds
-    "freeze_after": 1.0,  # [fast] share of the run after which the first group stops learning
     "ema_epochs": 10.0,  # Lookahead-EMA runs for this many last epochs; 0 is off
     "ema_every": 5,  # steps between blends
     "ema_decay": 0.95**5,  # the average's share in the last blend
@@ -148,7 +147,7 @@ CHOICES: dict[str, tuple[Any, ...]] = {"activation": ("gelu", "silu"), "tta": (1
 ABOVE_ZERO = """epochs batch_size subset sample_share start_scale width widen_second widen_third
     whiten_eps logit_scale bn_momentum lr bias_lr ema_every tta_share""".split()
 UP_TO_ONE = """validation subset sample_share contrast start_scale grow_until bn_momentum momentum
-    label_smoothing warmup decay_until final_lr_ratio muon_momentum freeze_after ema_decay
+    label_smoothing warmup decay_until final_lr_ratio muon_momentum ema_decay
     tta_share""".split()
 
 
@@ -240,7 +239,7 @@ def say(message: str) -> None:
 
 
 def progress(label: str, done: float, total: float, started: float) -> None:
-    """A bar with the time remaining, on terminals and in notebooks only. Erases itself when done."""
+    """A bar with the time remaining, on terminals and in notebooks only. Gone when done."""
     if sys.stderr.isatty() or "ipykernel" in sys.modules:
         share = done / max(total, 1)
         left = (time.perf_counter() - started) * (1 - share) / max(share, 1e-9)
@@ -600,7 +599,7 @@ def read_folders(files: Files, path: Path, size: Size) -> Data:
 
 
 def list_files(path: Path, stack: contextlib.ExitStack) -> Files:
-    """The files of a folder, zip or tar, less the litter that desktops leave. Nothing is unpacked."""
+    """The files of a folder, zip or tar, less desktops' litter. Nothing is unpacked."""
     found: dict[str, Any] = {}
     litter = re.compile(r"(?i)(^|/)(\.[^/.]|\.\.[^/]|__macosx|(thumbs\.db|desktop\.ini|icon\r)$)")
     if path.is_dir():
@@ -632,7 +631,7 @@ def list_files(path: Path, stack: contextlib.ExitStack) -> Files:
 
 
 def load_data(path: str | Path | None = None, image_size: int | tuple[int, ...] = 0) -> Data:
-    """Read a set in any form that is known here. No path means CIFAR-10, and "demo" a generated set."""
+    """Read a set in any known form. No path means CIFAR-10, and "demo" a generated set."""
     size = (image_size, image_size) if isinstance(image_size, int) else image_size
     resized = size if image_size else None
     if resized and not SMALLEST <= min(size) <= max(size) <= MAX_SIDE:
@@ -788,7 +787,7 @@ def by_content(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, str]:
 
 
 def stratified(labels: Tensor, share: float) -> Tensor:
-    """A mask of `share` of each class. Its seed is fixed, so that every run gets the same images."""
+    """A mask of `share` of each class. Its seed is fixed, so every run gets the same images."""
     order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
     order = order[labels[order].argsort(stable=True)]  # shuffled within each class
     mask = torch.zeros(len(labels), dtype=torch.bool)
@@ -841,7 +840,7 @@ class Scale(NamedTuple):
 
 
 def crop_coordinates(shifts: Tensor, size: int) -> Tensor:
-    """(n,) shifts -> (n, size) source coordinates. Reflecting them saves a padded copy of the set."""
+    """(n,) shifts -> (n, size) source coordinates. Reflecting them saves padding the set."""
     wanted = shifts[:, None] + torch.arange(size, device=shifts.device)
     return size - 1 - (size - 1 - wanted.abs()).abs()
 
@@ -919,7 +918,7 @@ class Loader:
 
 
 def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
-    """[fast] Progressive resizing: coarse shapes are learnt first, and as well from small images."""
+    """[fast] Progressive resizing: coarse shapes come first, and small images show them."""
     return images if images.shape[2:] == size else F.interpolate(images, size, mode="bilinear")
 
 
@@ -927,7 +926,7 @@ def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
 # 4. The network, after the max-pool that it uses.
 #
 # PyTorch's max-pool saves an int64 index for each window, as many bytes as its whole fp16 input.
-# One byte naming the winning corner is enough. As in PyTorch, the first of equals wins, as does NaN.
+# One byte naming the winning corner is enough. As in PyTorch, NaN or the first of equals wins.
 # ==================================================================================================
 
 
@@ -1125,7 +1124,7 @@ class Conv(nn.Conv2d):
 
 
 class BatchNorm(nn.BatchNorm2d):
-    """In fp32, where an eps of 1e-12 is not zero. The scale is frozen, not absent: cuDNN needs it."""
+    """In fp32, where an eps of 1e-12 is not zero. The scale is frozen, as cuDNN needs one."""
 
     def __init__(self, h: Hyp, channels: int) -> None:
         super().__init__(channels, eps=1e-12, momentum=h["bn_momentum"])
@@ -1197,7 +1196,7 @@ class Phase(NamedTuple):
 
     batch: int
     size: tuple[int, ...]
-    frozen: int  # stages that need no gradient: 0, 1 (the stem) or 2 (the first group too)
+    bias_learns: bool  # the stem's; once it stops, the backward pass ends a layer sooner
 
 
 class Schedule:
@@ -1231,15 +1230,14 @@ class Schedule:
         return None
 
     def phase(self, step: int) -> Phase:
-        """[fast] Batches shrink, images grow in two stages, and the first layers stop learning."""
+        """[fast] Batches shrink, images grow in two stages, and the stem's bias stops learning."""
         h, batch, done = self.h, self.batch, (step + 0.5) / self.steps
         if step // self.per_epoch >= h["full_epochs"]:
             batch = min(batch, max(2, round(batch * h["sample_share"])))
         stage = 2 if done >= h["grow_until"] else int(2 * done / h["grow_until"])
         scale = h["start_scale"] + (1 - h["start_scale"]) * stage / 2
         size = tuple(max(SMALLEST, round(side * scale)) for side in self.size)
-        stem_frozen = h["both_signs"] and step >= h["stem_bias_steps"]
-        return Phase(batch, size, 2 if done >= h["freeze_after"] else int(stem_frozen))
+        return Phase(batch, size, h["both_signs"] and step < h["stem_bias_steps"])
 
 
 def orthogonalise(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -1281,11 +1279,10 @@ class Muon(Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        group, live = self.param_groups[0], [w for w in self.weights if w.grad is not None]
-        grads, velocities = [w.grad for w in live], [self.state[w]["momentum_buffer"] for w in live]
-        self.update(
-            live, grads, velocities, group["lr"], group["momentum"], group["decay"], self.dtype
-        )
+        group, weights = self.param_groups[0], [w for w in self.weights if w.grad is not None]
+        velocities = [self.state[w]["momentum_buffer"] for w in weights]
+        numbers = group["lr"], group["momentum"], group["decay"]
+        self.update(weights, [w.grad for w in weights], velocities, *numbers, self.dtype)
 
     @torch.no_grad()
     def rescale(self, step: int) -> None:
@@ -1297,7 +1294,7 @@ class Muon(Optimizer):
 
 
 def make_optimizers(net: nn.Module, h: Hyp, dtype: torch.dtype, fused: bool) -> list[Optimizer]:
-    """SGD, with Muon beside it if asked. A CUDA graph needs `fused`, whose rate is on the device."""
+    """SGD, with Muon beside it if asked. CUDA graphs need `fused`: its rate is on the device."""
     shrink, members = h["weight_decay"] * h["batch_size"], defaultdict(list)
     for name, p in net.named_parameters():
         if p.requires_grad:
@@ -1442,6 +1439,7 @@ class Run:
         fuse: Any = functools.partial(torch.compile, dynamic=False) if compiled else lambda f: f
         self.compiled, self.loss_of = compiled, fuse(loss_of)
         self.graphs: dict[Phase, Callable[..., Any]] = {}
+        self.enter(self.schedule.phase(0))
         if self.make_optimizer:
             made = self.make_optimizer(self.net)
             self.optimizers = [made] if isinstance(made, Optimizer) else list(made)
@@ -1473,12 +1471,12 @@ class Run:
         h, schedule, loader = self.h, self.schedule, self.loader
         epoch, batch = self.step // schedule.per_epoch, schedule.phase(self.step).batch
         steps = min(schedule.per_epoch * (epoch + 1), schedule.steps) - self.step
-        drawn = loader.draw(steps * batch, hard=h["hard_examples"] and batch < schedule.batch)
+        drawn = loader.draw(steps * batch, hard=batch < schedule.batch and h["hard_examples"])
         self.totals = torch.zeros(2, device=self.device)
         self.net.train()
         for ids, images, targets in loader.batches(drawn, batch, schedule.cutmix(epoch)):
             phase = schedule.phase(self.step)
-            self.freeze(phase.frozen)
+            self.enter(phase)
             self.set_rates()
             for muon in self.muons if h["muon_rescale"] else ():
                 muon.rescale(self.step)
@@ -1503,22 +1501,18 @@ class Run:
             else:
                 group["lr"] = group["peak"] * share
 
-    def freeze(self, stages: int) -> None:
-        """[fast] The backward pass stops at the first layer that learns, and early maps are large."""
-        if isinstance(self.net, SpeedyResNet):
-            self.net.stem.requires_grad_(stages < 1)
-            for name, p in self.net.groups[0].named_parameters():
-                p.requires_grad = stages < 2 and not re.fullmatch(r"norm.\.weight", name)
+    def enter(self, phase: Phase) -> None:
+        if self.h["both_signs"] and isinstance(self.net, SpeedyResNet):
+            self.net.stem.bias.requires_grad = phase.bias_learns
 
     def noise(self) -> Iterator[tuple[Phase, Tensor, Tensor]]:
         """Enter each phase in turn, with a batch of noise in its shapes."""
         channels, classes = self.data.train_images.shape[1], len(self.data.classes)
         for phase in self.phases:
-            self.freeze(phase.frozen)
+            self.enter(phase)
             images = torch.randn(phase.batch, channels, *phase.size, device=self.device)
             targets = torch.randn(phase.batch, classes, device=self.device).softmax(1)
             yield phase, images.to(self.dtype, memory_format=memory_format(self.h)), targets
-        self.freeze(0)
 
     def warm_up(self, compile: bool = False) -> None:
         """Meet every shape once, on noise, to count FLOPs and build kernels; then undo it all."""
@@ -1533,6 +1527,10 @@ class Run:
             started = now(self.device)
             self.compile()
             self.compile_seconds = now(self.device) - started
+        if self.device.type == "cuda":  # evaluation has shapes of its own for cuDNN to meet
+            noise = torch.randint_like(self.data.test_images, 256)
+            evaluate(self.net, noise, Scale.of(noise), self.h, self.dtype)
+            torch.cuda.reset_peak_memory_stats(self.device)
         self.net.load_state_dict(initial)  # in place, as the graphs need
         if self.graphs:
             for state in (state for o in self.optimizers for state in o.state.values()):
@@ -1541,7 +1539,7 @@ class Run:
             self.use(self.compiled)
 
     def compile(self) -> None:
-        """Fuse each phase's step. Dynamo keeps the kernels, so a battery's later runs reuse them."""
+        """Fuse each phase's step. Dynamo keeps the kernels, so a battery compiles only once."""
         try:
             self.use(compiled=True)
             with torch._dynamo.config.patch(recompile_limit=256):
@@ -1552,7 +1550,6 @@ class Run:
         except Exception as error:
             self.notes.append(f"--compile failed ({brief(error)}); running without it.")
             say(self.notes[-1])
-            self.freeze(0)
             self.use(compiled=False)
 
     def start(self, seed: int) -> None:
@@ -1560,9 +1557,8 @@ class Run:
         h, images = self.h, self.data.train_images
         torch.manual_seed(seed)  # for a model with dropout; the data has its own generator
         self.scale = Scale.of(images)
-        self.loader = Loader(
-            self.data, h, self.scale, torch.Generator(self.device).manual_seed(seed)
-        )
+        rng = torch.Generator(self.device).manual_seed(seed)
+        self.loader = Loader(self.data, h, self.scale, rng)
         if h["whiten"] and isinstance(self.net, SpeedyResNet):
             sample = images[:: max(1, len(images) // (h["whiten_images"] or len(images)))]
             filters = whitening_filters(sample, self.scale, h["whiten_eps"], not h["both_signs"])
@@ -1573,7 +1569,7 @@ class Run:
 
 
 class Clocks(dict[str, float]):
-    """Seconds by name: `with clocks.on("train")` adds to one, waiting for the device at both ends."""
+    """Seconds by name: `with clocks.on("train")` adds to one, and waits for the device."""
 
     def __init__(self, device: torch.device, **seconds: float) -> None:
         super().__init__(seconds)
@@ -1588,11 +1584,10 @@ class Clocks(dict[str, float]):
 
 def peak_memory(device: torch.device) -> int | None:
     """Bytes: the run's tensors on CUDA, the driver's on an Apple GPU, else the whole process's."""
-    if device.type != "cpu":
-        cuda = device.type == "cuda"
-        return (
-            torch.cuda.max_memory_allocated(device) if cuda else torch.mps.driver_allocated_memory()
-        )
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
     if sys.platform == "win32":
         return None
     import resource
@@ -1654,13 +1649,6 @@ def train(
         net = make_model(shape[0], classes) if make_model else SpeedyResNet(h, shape[0], classes)
         run = Run(net, data, h, PRECISIONS[precision], make_optimizer)
         run.warm_up(compile)
-        if where.type == "cuda":  # evaluation has shapes of its own for cuDNN to meet
-            noise, unit = (
-                torch.randint_like(data.test_images, 256),
-                torch.ones(shape[0], device=where),
-            )
-            evaluate(net, noise, Scale(128 * unit, 64 * unit), run.h, run.dtype)
-            torch.cuda.reset_peak_memory_stats(where)
     if compile:
         show(f"Compiling took {run.compile_seconds:.1f} s.")
     if verbose and run.schedule.steps < 50:
@@ -1713,7 +1701,6 @@ def train(
         "versions": {"python": platform.python_version(), "torch": str(torch.__version__)},
         "source_hash": source,
     }  # fmt: skip
-    run.freeze(0)
     return net, record | ({"logits": logits.cpu()} if return_logits else {})
 
 

@@ -79,11 +79,11 @@ def print_counts(settings: dict[tuple[str, str], main.Hyp], detail: bool) -> Non
     for (recipe, variant), h in settings.items():
         c = cost.count(h)
         steps, moved = c["steps"], c["bytes"].total()
-        rows.append([
-            recipe, variant, str(steps), f"{c['flops'] / steps / 1e9:.0f}",
-            f"{c['operations'] / steps:.0f}", f"{moved / steps / 1e9:.2f}", f"{c['peak'] / 2**30:.2f}",
-            f"{c['flops'] / 1e15:.3f}", f"{c['flops'] / cost.A100_FLOPS:.2f}", f"{c['seconds']:.2f}",
-        ])  # fmt: skip
+        step = f"{c['flops'] / steps / 1e9:.0f}", f"{c['operations'] / steps:.0f}"
+        memory = f"{moved / steps / 1e9:.2f}", f"{c['peak'] / 2**30:.2f}"
+        bounds = f"{c['flops'] / cost.A100_FLOPS:.2f}", f"{c['seconds']:.2f}"
+        work = f"{c['flops'] / 1e15:.3f}"
+        rows.append([recipe, variant, str(steps), *step, *memory, work, *bounds])
         shares = ", ".join(f"{name} {n / moved:.0%}" for name, n in c["bytes"].most_common(12))
         details.append(f"Bytes of {recipe}, {variant}: {shares}")
     print("Counted for an fp16 step on CIFAR-10. The A100 times are bounds, not measurements.")

@@ -33,7 +33,7 @@ def separation(features: Tensor, labels: Tensor) -> float:
 class Dynamics:
     """A callback for `main.train`. It only reads, and probes a copy of the net on training images.
 
-    `samples` gets one entry for each of about `count` steps: {"step", "epoch", measure: {layer: x}}.
+    `samples` gets an entry at each of about `count` steps: {"step", "epoch", measure: {layer: x}}.
     """
 
     def __init__(self, count: int = 30, probe: int = 500) -> None:
@@ -71,7 +71,8 @@ class Dynamics:
     def of_features(self, run: main.Run) -> dict[str, Any]:
         net, found = copy.deepcopy(run.net).eval(), dict[str, Tensor]()
         norms = {n: m for n, m in net.named_modules() if isinstance(m, nn.BatchNorm2d)}
-        layers = norms or {n: m for n, m in net.named_modules() if isinstance(m, nn.Conv2d)}
+        convs = {n: m for n, m in net.named_modules() if isinstance(m, nn.Conv2d)}
+        layers: dict[str, nn.Module] = dict(norms or convs)
         groups = dict(net.named_children())
         if isinstance(net, main.SpeedyResNet):
             groups = {"stem": net.stem} | {f"groups.{i}": g for i, g in enumerate(net.groups)}

@@ -73,7 +73,7 @@ def accuracies(groups: Groups) -> Figure:
 def confusion(counts: Any, classes: Sequence[str]) -> Figure:
     figure, ax = axes("predicted class", "true class", 4.8)
     counts = np.array(counts)
-    mistakes = np.ma.masked_array(counts, np.eye(len(counts)))  # the diagonal would drown them
+    mistakes = np.ma.masked_array(counts, np.eye(len(counts), dtype=bool))  # or the diagonal wins
     image = ax.imshow(mistakes, cmap="Oranges", vmin=0, vmax=max(1, mistakes.max()))
     figure.colorbar(image, label="images wrongly labelled", shrink=0.8)
     if len(classes) <= 25:

@@ -35,7 +35,8 @@ h2 { border-top: 1px solid #ddd; padding-top: 20px; margin-bottom: 0 }
 section { display: grid; gap: 20px 32px; align-items: start;
   grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
 figure { margin: 0 } figcaption { font-weight: 600 } img { width: 100% }
-.table { overflow-x: auto; margin-bottom: 12px } table { border-collapse: collapse; font-size: 14px }
+.table { overflow-x: auto; margin-bottom: 12px }
+table { border-collapse: collapse; font-size: 14px }
 th, td { text-align: left; padding: 3px 12px 3px 0; border-bottom: 1px solid #eee }
 </style>"""
 

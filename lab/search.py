@@ -69,7 +69,8 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
         raise main.BadInput("a search never scores on the test set; set validation above 0")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     name = digest([runner.key({}, args.seed), space, args.sampler, args.population, args.front])
-    storage, directions = store.optuna_storage(), ["maximize", "minimize"][: 1 + args.front]
+    directions: Any = ["maximize", "minimize"] if args.front else ["maximize"]
+    storage = store.optuna_storage()
     with store.lock(name):
         study = optuna.create_study(
             storage=storage, study_name=name, directions=directions, load_if_exists=True

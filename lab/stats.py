@@ -76,7 +76,9 @@ def exchange_rate(
 
     def shortfall(log_epochs: float) -> float:
         """Of the pass rate, averaged over the repeats so that it allows for the fit's own error."""
-        margins = [(math.log(1 - target) - log_error(math.exp(log_epochs), *p)) / s for p, s in repeats]
+        margins = [
+            (math.log(1 - target) - log_error(math.exp(log_epochs), *p)) / s for p, s in repeats
+        ]
         return pass_rate - float(stats.norm.cdf(margins).mean())
 
     best = math.inf

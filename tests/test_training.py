@@ -86,7 +86,6 @@ def test_what_is_on_each_clock(tiny, monkeypatch):
     monkeypatch.setattr(main, "now", lambda _: time[0])
     costs = {"warm_up": 1000, "start": 100, "set_rates": 1, "test": 10_000}
     for name, cost in costs.items():
-
         real = getattr(main.Run, name)
 
         def costly(*args, real=real, cost=cost, **options):

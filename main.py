@@ -251,7 +251,7 @@ def counted(items: Collection[Any], label: str) -> Iterator[Any]:
     started = time.perf_counter()
     for done, item in enumerate(items, 1):
         yield item
-        if done % 500 == 0 or done == len(items):
+        if done % (len(items) // 100 + 1) == 0 or done == len(items):
             progress(label, done, len(items), started)
 
 
@@ -273,11 +273,11 @@ class Data(NamedTuple):
         return Data(x, y, x_test, y_test, self.classes, self.name)
 
 
-Files = dict[PurePath, Callable[[], IO[bytes]]]  # how to open each file of a folder, tar or zip
+# ---- From arrays ---------------------------------------------------------------------------------
+
 Size = tuple[int, ...] | None  # (H, W) to resize to
 MAX_IMAGES, MAX_SIDE = 5_000_000, 1024
 SMALLEST = 9  # pixels a side: the whitening takes one, and three pools halve the rest
-SPLITS = {"train": "train(ing)?", "test": "test(ing)?", "val": "val(id|idation)?"}
 
 
 @contextlib.contextmanager
@@ -291,12 +291,18 @@ def blame(path: object) -> Iterator[None]:
         raise BadInput(f"cannot use {path}: {brief(error)}; mend or replace it") from error
 
 
-def check_room(name: object, count: int, shape: Sequence[int], extra_bytes: int = 0) -> None:
-    """Refuse a set of `count` (C, H, W) images before any of it is decoded."""
-    need, memory = 3 * count * math.prod(shape) + extra_bytes, math.inf  # loading copies twice
-    with contextlib.suppress(AttributeError, OSError, ValueError):  # each system has only some
+def ram() -> float:
+    """Bytes that the machine has, or the container if that is less."""
+    memory = math.inf
+    with contextlib.suppress(AttributeError, OSError, ValueError):  # each system tells only some
         memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
+
+
+def check_room(name: object, count: int, shape: Sequence[int], extra_bytes: int = 0) -> None:
+    """Refuse a set of `count` (C, H, W) images before any of it is decoded."""
+    need, memory = 3 * count * math.prod(shape) + extra_bytes, ram()  # loading copies twice
     if count > MAX_IMAGES:
         raise BadInput(f"{name} has {count:,} images; use at most {MAX_IMAGES:,}")
     if not SMALLEST <= min(shape[1:]) <= max(shape[1:]) <= MAX_SIDE:
@@ -314,6 +320,12 @@ def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
     return (0, 1, 2, 3) if shape[1] < shape[3] else (0, 3, 1, 2)
 
 
+def rescaled(images: Tensor, size: Size) -> Tensor:
+    if not size or images.shape[2:] == size:
+        return images
+    return F.interpolate(images.contiguous(), size, mode="bilinear", antialias=True)
+
+
 def as_images(array: Any, size: Size = None) -> Tensor:
     """Images as people keep them -> (N, C, H, W) uint8, stored channels-last."""
     array = array[:, None] if array.ndim == 3 else array
@@ -322,16 +334,13 @@ def as_images(array: Any, size: Size = None) -> Tensor:
     shape = (len(array), *(size or array.shape[2:]), array.shape[1])
     images = torch.empty(shape, dtype=torch.uint8).permute(0, 3, 1, 2)
     chunk = max(1, 2**22 // array[0].size)
-    for start in range(0, len(array), chunk):
+    for start in counted(range(0, len(array), chunk), "Converting"):
         part = array[start : start + chunk]
         if part.dtype != np.uint8:
             part = np.rint(part.astype(np.float32) * 255) if unit else part
             if not ((part >= 0) & (part <= 255) & (part == np.rint(part))).all():
                 raise ValueError("pixels are neither from 0 to 1 nor whole numbers from 0 to 255")
-        pixels = torch.from_numpy(part.astype(np.uint8, order="C"))
-        if pixels.shape[2:] != images.shape[2:]:
-            pixels = F.interpolate(pixels, size, mode="bilinear", antialias=True)
-        images[start : start + chunk] = pixels
+        images[start : start + chunk] = rescaled(torch.from_numpy(part.astype(np.uint8)), size)
     return images
 
 
@@ -349,6 +358,30 @@ def as_labels(array: Any) -> Any:
     return array.astype(np.int64)
 
 
+def by_content(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, str]:
+    """The set in an order that its files' order cannot change, and its fingerprint."""
+    pairs = zip(images.permute(0, 2, 3, 1).contiguous().numpy(), labels.tolist(), strict=True)
+    keys = [hashlib.sha256(image).digest() + b"%d" % label for image, label in pairs]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    fingerprint = hashlib.sha256(b"".join(keys[i] for i in order)).hexdigest()[:16]
+    return images[torch.tensor(order)], labels[torch.tensor(order)], fingerprint
+
+
+def stratified(labels: Tensor, share: float) -> Tensor:
+    """A mask of `share` of each class. Its seed is fixed, so every run gets the same images."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    order = order[labels[order].argsort(stable=True)]  # shuffled within each class
+    mask = torch.zeros(len(labels), dtype=torch.bool)
+    for members in order.split(labels.bincount().tolist()):
+        mask[members[: max(1, round(share * len(members)))]] = True
+    return mask
+
+
+def hold_out(images: Tensor, labels: Tensor, share: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    held = stratified(labels, share) & (labels.bincount() > 1)[labels]  # a lone image trains
+    return images[~held], labels[~held], images[held], labels[held]
+
+
 def natural(name: object) -> tuple[int, str]:
     return (int(str(name)) if str(name).isdecimal() else -1, str(name))  # class 10 comes after 9
 
@@ -358,16 +391,12 @@ def make_data(
 ) -> Data:
     """Check and convert arrays or tensors: images, labels and, if any, test images and labels."""
     with blame(name):
-        arrays = tuple(
-            a.numpy(force=True) if isinstance(a, Tensor) else np.asarray(a) for a in arrays
-        )
+        arrays = tuple(np.asarray(a.numpy(force=True) if torch.is_tensor(a) else a) for a in arrays)
         counts = [len(a) for a in arrays]
         if len(arrays) not in (2, 4) or counts[::2] != counts[1::2] or 0 in counts:
             raise ValueError(f"images and labels do not pair up, with lengths {counts}")
-        images, labels = (
-            [as_images(a, size) for a in arrays[::2]],
-            list(map(as_labels, arrays[1::2])),
-        )
+        images = [as_images(array, size) for array in arrays[::2]]
+        labels = [as_labels(array) for array in arrays[1::2]]
         if images[0].shape[1:] != images[-1].shape[1:]:
             raise ValueError("training and test images differ in shape")
         check_room(name, sum(counts[::2]), images[0].shape[1:])
@@ -375,8 +404,9 @@ def make_data(
         known, numbered = sorted(seen, key=natural), labels[0].dtype.kind == "i"
         if classes:
             known = list(range(len(classes)) if numbered else classes)
-        elif numbered and known[-1] > known[-2:][0] + 1 and seen[known[-1]] == 1:
-            known.pop()  # one image, far past the other labels: damage, not a class
+        elif numbered and (last := known[-1]) > known[-2:][0] + 1:
+            if seen[last] == 1 or last not in labels[-1]:
+                known.pop()  # far past the other labels, and all but alone: damage, not a class
         index = {label: i for i, label in enumerate(known)}
         if strays := [label for part in labels for label in part.tolist() if label not in index]:
             raise ValueError(f"label {strays[0]!r} is out of the training classes' range")
@@ -388,6 +418,12 @@ def make_data(
         return Data(images[0], labels[0], images[1], labels[1], names, name)
     say(f"{name} has no test split, so a tenth of each class is held out (the same every time).")
     return Data(*hold_out(*by_content(images[0], labels[0])[:2], 0.1), names, name)
+
+
+# ---- From files: a reader for each format --------------------------------------------------------
+
+Files = dict[PurePath, Callable[[], IO[bytes]]]  # how to open each file of a folder, tar or zip
+SPLITS = {"train": "train(ing)?", "test": "test(ing)?", "val": "val(id|idation)?"}
 
 
 def choose_splits(name: object, found: Iterable[str]) -> list[str]:
@@ -410,25 +446,24 @@ class Pickled:
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        if self.state:
-            _, shape, kind, fortran, raw = self.state
-            order: Any = "F" if fortran else "C"
-        else:  # protocol 5
-            raw, kind, shape, order = self.args
-        return np.frombuffer(raw, kind.args[0]).reshape(shape, order=order)
+
+def unpickled_array(value: Any) -> Any:
+    if not isinstance(value, Pickled):
+        return np.array([int(number) for number in value])
+    if value.state:
+        _, shape, kind, fortran, raw = value.state
+        order: Any = "F" if fortran else "C"
+    else:  # protocol 5
+        raw, kind, shape, order = value.args
+    return np.frombuffer(raw, os.fsdecode(kind.args[0])).reshape(shape, order=order)
 
 
 class SafeUnpickler(pickle.Unpickler):
     """A pickle runs code only through the names that it looks up, and here it gets stand-ins."""
 
     def find_class(self, module: str, name: str) -> Any:
-        if module.startswith("numpy") and name in (
-            "ndarray",
-            "dtype",
-            "_reconstruct",
-            "_frombuffer",
-        ):
+        allowed = ("ndarray", "dtype", "_reconstruct", "_frombuffer")
+        if module.split(".")[0] == "numpy" and name in allowed:
             return type("Pickled", (Pickled,), {})  # its own copy, as a pickle can alter a class
         if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
             return lambda text, _: text.encode("latin1")
@@ -460,7 +495,7 @@ def read_cifar(files: Files, folder: PurePath, layout: Any, size: Size) -> Data:
             with files[path]() as file:
                 if path.suffix != ".bin":
                     batch = unpickle(file)
-                    pixels, numbers = np.asarray(batch["data"]), np.asarray(batch[f"{fine}labels"])
+                    pixels, numbers = map(unpickled_array, (batch["data"], batch[f"{fine}labels"]))
                 elif len(raw := file.read()) % record or not raw:
                     raise ValueError(f"its {len(raw):,} bytes are not whole records")
                 else:
@@ -499,9 +534,8 @@ def read_npz(files: Files, path: Path, size: Size) -> Data:
     for member in (member for member in files if member.suffix == ".npy"):
         with files[member]() as file:
             old = npy.read_magic(file) == (1, 0)
-            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-                file
-            )
+            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, _, dtype = read_header(file)
         shapes[member], raw_bytes = shape, raw_bytes + math.prod(shape) * dtype.itemsize
         key = re.sub("[^a-z]", "", member.stem.lower())
         split = next((s for s, form in SPLITS.items() if re.search(form, key)), "train")
@@ -523,7 +557,8 @@ def read_npz(files: Files, path: Path, size: Size) -> Data:
     _, channels, *own_size = (shape[axis] for axis in channels_first(shape))
     count = sum(shapes[member][0] for member in members[::2])
     check_room(path, count, (channels, *(size or own_size)), raw_bytes)
-    return make_data(*map(load, members), classes=classes, name=str(path), size=size)
+    arrays = [load(member) for member in counted(members, "Reading")]
+    return make_data(*arrays, classes=classes, name=str(path), size=size)
 
 
 def read_picture(file: IO[bytes] | Path, shape: Sequence[int]) -> Tensor:
@@ -538,64 +573,73 @@ def read_picture(file: IO[bytes] | Path, shape: Sequence[int]) -> Tensor:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
     pixels = np.atleast_3d(np.array(picture.convert("L" if shape[0] == 1 else "RGB")))
-    image = torch.from_numpy(pixels).permute(2, 0, 1)
-    if image.shape[1:] != tuple(shape[1:]):
-        image = F.interpolate(image[None].contiguous(), shape[1:], mode="bilinear", antialias=True)[
-            0
+    return rescaled(torch.from_numpy(pixels).permute(2, 0, 1)[None], tuple(shape[1:]))[0]
+
+
+def list_pictures(files: Files) -> tuple[dict[PurePath, tuple[int, int]], set[PurePath]]:
+    """From their headers alone: each image's (H, W), and which are in colour."""
+    suffixes = {*Image.registered_extensions(), ".heic", ".jxl", ".svg"} - {".h5", ".pdf"}
+    sizes, coloured = {}, set()
+    for file in counted(files, "Listing"):
+        with blame(file), files[file]() as stream:
+            try:
+                picture = Image.open(stream)
+            except UnidentifiedImageError:
+                if file.suffix.lower() in suffixes:
+                    raise ValueError("it is not an image that Pillow can read") from None
+                continue
+        sizes[file] = picture.height, picture.width
+        if Image.getmodebase(picture.mode) != "L":
+            coloured.add(file)
+    return sizes, coloured
+
+
+def sort_into_classes(pictures: Collection[PurePath], path: Path) -> list[dict[PurePath, str]]:
+    """For the training split and any test split, each file's class."""
+    depth = len(PurePath(os.path.commonpath({file.parent for file in pictures})).parts)
+    below = {file: folders for file in pictures if (folders := file.parts[depth:-1])}
+    tops = {folders[0] for folders in below.values()}
+    named = {top for top in tops if re.fullmatch("|".join(SPLITS.values()), top.lower())}
+    if any(folders[0] in named and folders[1:] for folders in below.values()):
+        splits = [
+            {
+                file: folders[1]
+                for file, folders in below.items()
+                if folders[0] == split and folders[1:]
+            }
+            for split in choose_splits(path, tops)
         ]
-    return image
+    else:  # a folder of images called "train" holds the vehicle
+        splits = [{file: folders[0] for file, folders in below.items()}]
+    if not splits[0] or set(splits[0].values()) <= named:
+        raise BadInput(f"{path} has no class folders; put each class's images in a folder")
+    return [split for split in splits if split]
 
 
 def read_folders(files: Files, path: Path, size: Size) -> Data:
     """A folder for each class, inside train and test folders or not."""
-    pictures = {*Image.registered_extensions(), ".heic", ".jxl", ".svg"} - {".h5", ".pdf"}
-    headers, skipped = {}, []
-    for file in counted(files, "Listing"):
-        with blame(file), files[file]() as stream:
-            try:
-                with Image.open(stream) as picture:
-                    headers[file] = (Image.getmodebase(picture.mode) != "L" or picture.mode == "P",
-                                     picture.size[::-1])  # fmt: skip
-            except UnidentifiedImageError:
-                if file.suffix.lower() in pictures:
-                    raise ValueError("it is not an image that Pillow can read") from None
-                skipped.append(file)
-    if not headers:
+    sizes, coloured = list_pictures(files)
+    if not sizes:
         raise BadInput(f"{path} holds no CIFAR files, .npz or class folders; check --data")
-    depth = len(PurePath(os.path.commonpath({file.parent for file in headers})).parts)
-    tops = {file.parts[depth] for file in headers if len(file.parts) > depth + 1}
-    named = {top for top in tops if re.fullmatch("|".join(SPLITS.values()), top.lower())}
-    inner = {f.parts[depth] for f in headers if len(f.parts) > depth + 2} & named  # hold folders
-    splits = choose_splits(path, tops) if inner else [""]  # else "train" may be the vehicle
-    members: dict[str, list[PurePath]] = {split: [] for split in splits}
-    for file in headers:
-        split = file.parts[depth] if inner else ""
-        if len(file.parts) <= depth + bool(inner) + 1:
-            skipped.append(file)
-        elif split in members:
-            members[split].append(file)
-    if skipped:
-        say(
-            f"Skipped {len(skipped):,} files that are not images in a class folder, as {skipped[0]}."
-        )
-    used = [file for split in members.values() for file in split]
-    if not used or (tops == named and not inner):
-        raise BadInput(f"{path} has no class folders; put each class's images in a folder")
-    sizes = Counter(headers[file][1] for file in used)
-    common = size or max(sizes, key=lambda s: (sizes[s], s))
-    if len(sizes) > 1 and not size:
+    splits = sort_into_classes(sizes, path)
+    slots = {file: i for i, file in enumerate(file for split in splits for file in split)}
+    if left := [file for file in files if file not in slots]:
+        say(f"Skipped {len(left):,} files that are not images of a class in use, as {left[0]}.")
+    counts = Counter(sizes[file] for file in slots)
+    common = size or max(counts, key=lambda s: (counts[s], s))
+    if len(counts) > 1 and not size:
         say(f"{path} mixes sizes; all become {common[0]}x{common[1]}, or use --image-size.")
-    shape = (3 if any(headers[file][0] for file in used) else 1, *common)
-    check_room(path, len(used), shape)
-    images, slots = np.empty((len(used), *shape), np.uint8), {f: i for i, f in enumerate(used)}
+    shape = (1 if coloured.isdisjoint(slots) else 3, *common)
+    check_room(path, len(slots), shape)
+    images = np.empty((len(slots), *shape), np.uint8)
     for file in counted([f for f in files if f in slots], "Decoding"):  # a tar reads best in order
         with blame(file), files[file]() as stream:
-            images[slots[file]] = read_picture(stream, shape)
-    # macOS spells accents differently from other systems, and the splits must agree.
-    labels = [unicodedata.normalize("NFC", file.parts[depth + bool(inner)]) for file in used]
-    n = len(members[splits[0]])
-    test = (images[n:], labels[n:]) if n < len(used) else ()
-    return make_data(images[:n], labels[:n], *test, name=str(path))
+            images[slots[file]] = read_picture(stream, shape).numpy()
+    arrays: list[Any] = []
+    for part, split in zip(np.split(images, [len(splits[0])]), splits, strict=False):
+        # macOS spells accents differently from other systems, and the splits must agree.
+        arrays += part, [unicodedata.normalize("NFC", name) for name in split.values()]
+    return make_data(*arrays, name=str(path))
 
 
 def list_files(path: Path, stack: contextlib.ExitStack) -> Files:
@@ -611,7 +655,7 @@ def list_files(path: Path, stack: contextlib.ExitStack) -> Files:
                 elif not litter.search(entry.name) and (real := Path(entry).resolve()) not in above:
                     pending.append((Path(entry), f"{prefix}{entry.name}/", above | {real}))
     elif tarfile.is_tarfile(path):
-        tar: Any = stack.enter_context(tarfile.open(path))  # noqa: SIM115
+        tar: Any = stack.enter_context(tarfile.open(path))
         found = {m.name: functools.partial(tar.extractfile, m) for m in tar if not m.isdir()}
         tar.fileobj.seek(tar.offset)  # tarfile takes a cut for the end, and skips gzip's checksum
         if set(tar.fileobj.read()) != {0}:
@@ -625,21 +669,11 @@ def list_files(path: Path, stack: contextlib.ExitStack) -> Files:
             found[name.replace("\\", "/")] = functools.partial(archive.open, member)
     else:
         raise ValueError("it is not a folder or a whole tar, zip or .npz")
-    return {
-        PurePath(path, name): opener for name, opener in found.items() if not litter.search(name)
-    }
+    return {path / name: opener for name, opener in found.items() if not litter.search(name)}
 
 
-def load_data(path: str | Path | None = None, image_size: int | tuple[int, ...] = 0) -> Data:
-    """Read a set in any known form. No path means CIFAR-10, and "demo" a generated set."""
-    size = (image_size, image_size) if isinstance(image_size, int) else image_size
-    resized = size if image_size else None
-    if resized and not SMALLEST <= min(size) <= max(size) <= MAX_SIDE:
-        raise BadInput(f"--image-size must be from {SMALLEST} to {MAX_SIDE}, not {image_size}")
-    if path is None or path == "demo":
-        return demo_data(resized) if path else find_cifar10(image_size)
-    if not (path := Path(path).expanduser()).exists():
-        raise BadInput(f"--data {path} does not exist; give a folder, tar, zip or .npz, or demo")
+def read_path(path: Path, size: Size) -> Data:
+    """Tell by what it holds which reader a folder or an archive needs."""
     with blame(path), contextlib.ExitStack() as stack:
         files = list_files(path, stack)
         if len(files) > MAX_IMAGES:
@@ -648,18 +682,19 @@ def load_data(path: str | Path | None = None, image_size: int | tuple[int, ...] 
         if len({layout[0] for _, layout in cifars}) > 1:
             raise BadInput(f"{path} holds CIFAR-10 and CIFAR-100; give --data the folder of one")
         if cifars:
-            return read_cifar(files, *cifars[0], resized)
+            return read_cifar(files, *cifars[0], size)
         if path.is_file() and any(file.suffix == ".npy" for file in files):
-            return read_npz(files, path, resized)
-        packed = [
-            f for f in files if re.search(r"(?i)(\.(npz|zip|tgz|tar(\.\w+)?)|_archive)$", f.name)
-        ]
+            return read_npz(files, path, size)
+        archive = re.compile(r"(?i)(\.(npz|zip|tgz|tar(\.\w+)?)|_archive)$")
+        packed = [file for file in files if archive.search(file.name)]
         if path.is_dir() and packed and all(f.parent == path or f in packed for f in files):
             if len(packed) > 1:
                 raise BadInput(f"{path} holds several sets; give --data one, such as {packed[0]}")
-            return load_data(Path(packed[0]), image_size)
-        return read_folders(files, path, resized)
+            return read_path(Path(packed[0]), size)
+        return read_folders(files, path, size)
 
+
+# ---- Finding or downloading CIFAR-10 -------------------------------------------------------------
 
 MIRROR = "https://www.cs.toronto.edu/~kriz/"  # or the environment's SPEEDY_CIFAR_MIRROR
 ARCHIVES = {  # name: MD5
@@ -696,12 +731,9 @@ def download(url: str, part: Path, md5: str) -> None:
             problem, status = error, getattr(error, "code", None)
         else:
             problem, status = OSError("the checksum is wrong"), 416  # 416: nothing more to send
-        if (
-            status == 416
-            and hashlib.md5(part.read_bytes(), usedforsecurity=False).hexdigest() == md5
-        ):
-            return
         if status == 416:
+            if hashlib.md5(part.read_bytes(), usedforsecurity=False).hexdigest() == md5:
+                return
             part.unlink()
         elif part.stat().st_size > furthest:
             furthest, deadline = part.stat().st_size, time.monotonic() + 2 * TIMEOUT
@@ -710,7 +742,7 @@ def download(url: str, part: Path, md5: str) -> None:
         time.sleep(TIMEOUT / 6)
 
 
-def find_cifar10(image_size: int | tuple[int, ...]) -> Data:
+def find_cifar10(size: Size) -> Data:
     """Use a copy that this script, torchvision or Keras left, or else download one."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "speedy-cifar")
     keras = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras", "datasets")
@@ -719,7 +751,7 @@ def find_cifar10(image_size: int | tuple[int, ...]) -> Data:
     patterns = ["cifar-10-batches-*", *ARCHIVES] if not ours.exists() else []
     for found in (f for place in places for name in patterns for f in sorted(place.glob(name))):
         try:
-            data = load_data(found, image_size)
+            data = read_path(found, size)
         except BadInput as error:
             say(f"Passing over a cached copy: {error}")
         else:
@@ -744,8 +776,10 @@ def find_cifar10(image_size: int | tuple[int, ...]) -> Data:
     except (OSError, ValueError, http.client.HTTPException) as error:
         way_out = "give a copy with --data PATH, or try --data demo"
         raise BadInput(f"cannot download CIFAR-10 ({brief(error)}); {way_out}") from error
-    return load_data(ours, image_size)
+    return read_path(ours, size)
 
+
+# ---- The demo set, and the way in ----------------------------------------------------------------
 
 DEMO = "generated demo patterns (not CIFAR-10)"
 DEMO_HYP = {"width": 16, "batch_size": 128, "epochs": 4.0}  # small enough for any laptop
@@ -769,36 +803,25 @@ def demo_data(size: Size = None) -> Data:
         waves[k::5, ..., 0] = pattern(y[k::5], x[k::5])
     ground, ink = rng.integers(70, 186, (n, 1, 1, 3), np.int16), rng.normal(0, 35, (n, 1, 1, 3))
     noise = 30 * rng.standard_normal((n, 32, 32, 3), np.float32)
-    images = (
-        (ground + ink.astype(np.float32) * np.sign(waves) + noise).clip(0, 255).astype(np.uint8)
-    )
+    images = (ground + ink.astype(np.float32) * np.sign(waves) + noise).clip(0, 255).round()
     classes = [f"{grain} {name}" for grain in ("coarse", "fine") for name in patterns]
     arrays = images[:5000], labels[:5000], images[5000:], labels[5000:]
     return make_data(*arrays, classes=classes, name=DEMO, size=size)
 
 
-def by_content(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, str]:
-    """The set in an order that its files' order cannot change, and its fingerprint."""
-    pairs = zip(images.permute(0, 2, 3, 1).contiguous().numpy(), labels.tolist(), strict=True)
-    keys = [hashlib.sha256(image).digest() + b"%d" % label for image, label in pairs]
-    order = sorted(range(len(keys)), key=keys.__getitem__)
-    fingerprint = hashlib.sha256(b"".join(keys[i] for i in order)).hexdigest()[:16]
-    return images[torch.tensor(order)], labels[torch.tensor(order)], fingerprint
-
-
-def stratified(labels: Tensor, share: float) -> Tensor:
-    """A mask of `share` of each class. Its seed is fixed, so every run gets the same images."""
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    order = order[labels[order].argsort(stable=True)]  # shuffled within each class
-    mask = torch.zeros(len(labels), dtype=torch.bool)
-    for members in order.split(labels.bincount().tolist()):
-        mask[members[: max(1, round(share * len(members)))]] = True
-    return mask
-
-
-def hold_out(images: Tensor, labels: Tensor, share: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    held = stratified(labels, share) & (labels.bincount() > 1)[labels]  # a lone image trains
-    return images[~held], labels[~held], images[held], labels[held]
+def load_data(path: str | Path | None = None, image_size: int | tuple[int, ...] = 0) -> Data:
+    """Read a set in any known form. No path means CIFAR-10, and "demo" a generated set."""
+    sides = (image_size, image_size) if isinstance(image_size, int) else image_size
+    size = sides if image_size else None
+    if size and not SMALLEST <= min(size) <= max(size) <= MAX_SIDE:
+        raise BadInput(f"--image-size must be from {SMALLEST} to {MAX_SIDE}, not {image_size}")
+    if path is None:
+        return find_cifar10(size)
+    if path == "demo":
+        return demo_data(size)
+    if not Path(path).expanduser().exists():
+        raise BadInput(f"--data {path} does not exist; give a folder, tar, zip or .npz, or demo")
+    return read_path(Path(path).expanduser(), size)
 
 
 def select(data: Data, h: Hyp) -> tuple[Data, str]:
@@ -1334,7 +1357,7 @@ class LookaheadEMA:
 
 
 def views(h: Hyp) -> list[tuple[int, bool, float]]:
-    """Each view's diagonal shift, whether it is mirrored, and its weight. The first is the image."""
+    """Each view's diagonal shift, whether it is mirrored, and its weight. The image is first."""
     shifts = {0: 0.5, -1: 0.25, 1: 0.25} if h["tta"] == 6 else {0: 1.0}
     flips = (False, True) if h["mirror"] and h["tta"] > 1 else (False,)
     return [(shift, flip, share / len(flips)) for shift, share in shifts.items() for flip in flips]
@@ -1648,6 +1671,9 @@ def train(
         shape, classes = data.train_images.shape[1:], len(data.classes)
         net = make_model(shape[0], classes) if make_model else SpeedyResNet(h, shape[0], classes)
         run = Run(net, data, h, PRECISIONS[precision], make_optimizer)
+        first_map = run.schedule.batch * h["width"] * shape[1] * shape[2] * run.dtype.itemsize
+        if where.type == "cpu" and not make_model and 4 * first_map > ram():
+            raise MemoryError("a step cannot fit; lower batch_size")  # or the system kills us, mute
         run.warm_up(compile)
     if compile:
         show(f"Compiling took {run.compile_seconds:.1f} s.")

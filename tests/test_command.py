@@ -67,6 +67,12 @@ def test_running_out_of_memory_names_the_batch_size(command, capsys, monkeypatch
     one_line(capsys, "--batch-size")
 
 
+def test_a_step_that_cannot_fit_is_not_started(command, capsys, monkeypatch):
+    monkeypatch.setattr(main, "ram", lambda: 2e6)  # enough for the images
+    assert command() == 1
+    one_line(capsys, "--batch-size")
+
+
 def test_a_seed_is_the_same_alone_or_in_a_battery(command, capsys, tmp_path, recipe):
     assert command("--recipe", recipe, "--runs", 3, "--seed", 4, "--out", tmp_path) == 0
     assert "0 of 3 passed 94%" in capsys.readouterr().out

@@ -83,7 +83,7 @@ hyp: Hyp = {
     "brightness": 0.0,  # [fast] add up to this much to an image, in standard deviations
     "contrast": 0.0,  # [fast] multiply an image by 1 plus or minus up to this much
     "start_scale": 1.0,  # [fast] start on images this much smaller, which are cheaper; 1 is off
-    "grow_until": 0.676,  # [fast] share of the run after which images have their full size
+    "grow_until": 0.649,  # [fast] share of the run after which images have their full size
     # Network
     "width": 64,  # channels of the first group
     "widen_second": 4.0,  # the second group is this many times as wide
@@ -111,7 +111,7 @@ hyp: Hyp = {
     "decay_until": 1.0,  # share of the run after which the rate has stopped falling
     "final_lr_ratio": 0.05,  # the last rate over the peak; the EMA does the rest of the settling
     "muon": False,  # [fast] orthogonalise the updates of the convolutions
-    "muon_lr": 0.2255,  # [fast] Muon's peak rate
+    "muon_lr": 0.19,  # [fast] Muon's peak rate
     "muon_momentum": 0.655,  # [fast] Muon's Nesterov momentum
     "muon_rescale": True,  # [fast] pull Muon's weights back to a fixed norm, so its rate holds
     "ema_epochs": 10.0,  # Lookahead-EMA runs for this many last epochs; 0 is off
@@ -131,14 +131,14 @@ hyp: Hyp = {
 RECIPES: dict[str, Hyp] = {
     "speedy": {},
     "fast": dict(
-        epochs=8.875, batch_size=1536, sample_share=2 / 3, hard_examples=True,
+        epochs=9.25, batch_size=1536, sample_share=2 / 3, hard_examples=True,
         alternate_mirror=True, cutmix=0, brightness=0.14, contrast=0.13, start_scale=0.75,
         widen_third=4.0, activation="silu", residual=False, dirac=True,
         whiten_eps=5e-4, whiten_images=5000, both_signs=True,
         unit_head=True, logit_scale=1.0, bn_momentum=0.4434,
         label_smoothing=0.09, loss_scale=0.0, lr=0.5415, bias_lr=0.0573, momentum=0.825,
         weight_decay=1.0418e-6, warmup=0.0, decay_until=0.91, muon=True,
-        ema_epochs=0.75, ema_every=4, ema_decay=0.7, ema_warmup=0.0, tta=6,
+        ema_epochs=0.75, ema_every=4, ema_decay=0.7, ema_warmup=0.0, tta=6, tta_share=0.25,
     ),
 }  # fmt: skip
 

@@ -72,7 +72,7 @@ hyp: Hyp = {
     "validation": 0.0,  # hold out this share of the training set and score on it, not the test set
     "subset": 1.0,  # train on this share of the training set
     "sample_share": 1.0,  # [fast] later epochs draw this share of the images, in smaller batches
-    "full_epochs": 3,  # [fast] epochs that see every image first, to learn which are hard
+    "full_epochs": 2,  # [fast] epochs that see every image first, to learn which are hard
     "hard_examples": False,  # [fast] draw images by their last error, not uniformly
     # Augmentation
     "translate": 2,  # crops shift by up to this many pixels, over a reflected border
@@ -83,7 +83,7 @@ hyp: Hyp = {
     "brightness": 0.0,  # [fast] add up to this much to an image, in standard deviations
     "contrast": 0.0,  # [fast] multiply an image by 1 plus or minus up to this much
     "start_scale": 1.0,  # [fast] start on images this much smaller, which are cheaper; 1 is off
-    "grow_until": 0.649,  # [fast] share of the run after which images have their full size
+    "grow_until": 0.62,  # [fast] share of the run after which images have their full size
     # Network
     "width": 64,  # channels of the first group
     "widen_second": 4.0,  # the second group is this many times as wide
@@ -111,7 +111,7 @@ hyp: Hyp = {
     "decay_until": 1.0,  # share of the run after which the rate has stopped falling
     "final_lr_ratio": 0.05,  # the last rate over the peak; the EMA does the rest of the settling
     "muon": False,  # [fast] orthogonalise the updates of the convolutions
-    "muon_lr": 0.19,  # [fast] Muon's peak rate
+    "muon_lr": 0.16,  # [fast] Muon's peak rate
     "muon_momentum": 0.655,  # [fast] Muon's Nesterov momentum
     "muon_rescale": True,  # [fast] pull Muon's weights back to a fixed norm, so its rate holds
     "ema_epochs": 10.0,  # Lookahead-EMA runs for this many last epochs; 0 is off
@@ -131,7 +131,7 @@ hyp: Hyp = {
 RECIPES: dict[str, Hyp] = {
     "speedy": {},
     "fast": dict(
-        epochs=9.25, batch_size=1536, sample_share=2 / 3, hard_examples=True,
+        epochs=12.0, batch_size=1536, sample_share=0.5, hard_examples=True,
         alternate_mirror=True, cutmix=0, brightness=0.14, contrast=0.13, start_scale=0.75,
         widen_third=4.0, activation="silu", residual=False, dirac=True,
         whiten_eps=5e-4, whiten_images=5000, both_signs=True,
@@ -1494,7 +1494,8 @@ class Run:
         h, schedule, loader = self.h, self.schedule, self.loader
         epoch, batch = self.step // schedule.per_epoch, schedule.phase(self.step).batch
         steps = min(schedule.per_epoch * (epoch + 1), schedule.steps) - self.step
-        drawn = loader.draw(steps * batch, hard=batch < schedule.batch and h["hard_examples"])
+        hard = batch < schedule.batch and h["hard_examples"]
+        drawn = loader.draw(schedule.per_epoch * batch, hard)[: steps * batch]
         self.totals = torch.zeros(2, device=self.device)
         self.net.train()
         for ids, images, targets in loader.batches(drawn, batch, schedule.cutmix(epoch)):

@@ -109,3 +109,10 @@ def test_the_result_is_the_average_even_between_multiples(tiny):
     assert run.step == 8
     final = {name: t for name, t in run.net.state_dict().items() if t.is_floating_point()}
     torch.testing.assert_close(final, run.ema.average, atol=0, rtol=0)
+
+
+def test_a_fraction_of_an_epoch_is_no_harder_than_a_whole_one(tiny, monkeypatch):
+    counts, real = [], main.hard_examples
+    monkeypatch.setattr(main, "hard_examples", lambda *a: counts.append(a[1]) or real(*a))
+    assert finish(started(tiny, "fast", full_epochs=1, sample_share=0.5, epochs=2.25)).step == 9
+    assert counts == [64, 64]

@@ -1227,7 +1227,7 @@ class Schedule:
 
     def __init__(self, h: Hyp, shape: Sequence[int]) -> None:
         self.h, self.size = h, shape[2:]
-        self.batch = min(h["batch_size"], shape[0])
+        self.batch: int = min(h["batch_size"], shape[0])
         self.per_epoch = shape[0] // self.batch
         self.steps = max(1, round(h["epochs"] * self.per_epoch))
         self.epochs = math.ceil(self.steps / self.per_epoch)
@@ -1494,7 +1494,7 @@ class Run:
         h, schedule, loader = self.h, self.schedule, self.loader
         epoch, batch = self.step // schedule.per_epoch, schedule.phase(self.step).batch
         steps = min(schedule.per_epoch * (epoch + 1), schedule.steps) - self.step
-        hard = batch < schedule.batch and h["hard_examples"]
+        hard = bool(h["hard_examples"]) and batch < schedule.batch
         drawn = loader.draw(schedule.per_epoch * batch, hard)[: steps * batch]
         self.totals = torch.zeros(2, device=self.device)
         self.net.train()

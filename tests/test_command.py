@@ -68,7 +68,7 @@ def test_running_out_of_memory_names_the_batch_size(command, capsys, monkeypatch
 
 
 def test_a_step_that_cannot_fit_is_not_started(command, capsys, monkeypatch):
-    monkeypatch.setattr(main, "ram", lambda: 2e6)  # enough for the images
+    monkeypatch.setattr(main, "ram", lambda: 3e6)  # enough for the images
     assert command() == 1
     one_line(capsys, "--batch-size")
 

@@ -13,7 +13,7 @@ def test_the_tuned_net_has_the_plain_nets_values_and_gradients(recipe, size):
     net = main.SpeedyResNet(main.settings(recipe, width=8)).to(memory_format=torch.channels_last)
     net.double().stem.filters.normal_()
     weights = {
-        k: t.clone(memory_format=torch.contiguous_format).requires_grad_()
+        k: t.clone(memory_format=torch.contiguous_format).requires_grad_(t.is_floating_point())
         for k, t in net.state_dict().items()
     }
     x, pull = torch.randn(16, 3, *size).double(), torch.randn(16, 10)

@@ -110,7 +110,7 @@ def layers_by_time(samples: list[dict[str, Any]], measure: str) -> Figure | None
     shown = np.ma.masked_array(values, ~np.isfinite(values) | (logs & (values <= 0)))
     if not shown.count():
         return None
-    figure, ax = axes("epoch", "layer", 1.8 + 0.2 * min(len(layers), 40))
+    figure, ax = axes("epoch", "layer", max(3.4, 0.25 * min(len(layers), 40)))
     norm = colors.LogNorm() if logs else colors.Normalize(0, max(shown.max(), 0.01))
     epochs, palette = [s["epoch"] for s in samples], colormaps["viridis"].with_extremes(bad="0.92")
     mesh = ax.pcolormesh(

@@ -37,7 +37,7 @@ def compare(a: Sequence[float], b: Sequence[float]) -> dict[str, Any]:
     verdict = "better" if low > 0 else "worse"
     if low <= 0 <= high:
         variance = float(np.var(a, ddof=1) + np.var(b, ddof=1))
-        more = max(1, runs_needed(max(abs(difference), FINEST), variance) - min(len(a), len(b)))
+        more = max(2, runs_needed(max(abs(difference), FINEST), variance) - min(len(a), len(b)))
         verdict = f"can't tell, about {more} more runs of each would"
     return {"difference": difference, "low": low, "high": high, "verdict": verdict}
 

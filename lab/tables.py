@@ -39,7 +39,7 @@ def compare(answer: dict[str, Any]) -> Table:
 def ablate(answer: dict[str, Any]) -> Table:
     base = answer["base"]
     rows = [["trick", "worth in points (95% interval)", "FLOPs it adds", "with it, the run is"]]
-    for row in answer["tricks"]:
+    for row in sorted(answer["tricks"], key=lambda row: -row.get("difference", 1)):
         added = f"{base['flops'] / row['flops'] - 1:+.1%}" if row["flops"] and base["flops"] else ""
         rows.append([row["trick"], gap(row), added, row["verdict"]])
     return rows, f"With every trick: {accuracy(base)} for {pflop(base)} PFLOP."

@@ -5,11 +5,14 @@
 """Train a network from scratch to 94% on CIFAR-10, in one file.
 
     python main.py                   # the `speedy` recipe; finds or downloads CIFAR-10
-    python main.py --recipe fast     # the same accuracy for a quarter of the work
+    python main.py --recipe fast     # the same accuracy for under a third of the work
     python main.py --data demo       # a generated set: seconds on a laptop, no download
 
-The file reads in the order in which data flows: settings, data, augmentation, network, optimizers,
-evaluation, training, command line. Skip what is marked [fast] to read `speedy` alone.
+Accuracy and work are in docs/results.md. The time on a GPU is not yet measured.
+
+The sections follow the data: 1 settings, 2 files, 3 augmentation, 4 network, 5 optimizers,
+6 evaluation, 7 training, 8 command line. To learn how it trains, read 1 and 3 to 7, or begin at the
+loop, `Run.epoch`. Skip what is marked [fast] to read `speedy` alone.
 
 `speedy` is the recipe of hlb-CIFAR10 v0.5.0 (tysam-code). `fast` builds on airbench (Keller Jordan)
 and on the hiverge and Fulcrum speedruns. All descend from David Page's cifar10-fast.
@@ -1094,6 +1097,7 @@ class Stem(nn.Module):
     """Frozen whitening, then a learnt projection or [fast] both signs and a bias; then GELU."""
 
     filters: Tensor
+    bias_learns = True  # a flag, because torch.compile can miss a change of `requires_grad`
 
     def __init__(self, h: Hyp, channels: int) -> None:
         super().__init__()
@@ -1107,7 +1111,8 @@ class Stem(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.h["both_signs"]:  # GELU all but drops what is negative; its twin carries it
-            x = F.conv2d(x, torch.cat([self.filters, -self.filters]).to(x), self.bias.to(x))
+            bias = self.bias if self.bias_learns else self.bias.detach()
+            x = F.conv2d(x, torch.cat([self.filters, -self.filters]).to(x), bias.to(x))
         elif self.h["fold"]:  # two linear maps are one, and the 12-channel map is never written
             folded = torch.tensordot(self.projection.weight, self.filters, dims=1)
             x = F.conv2d(x, folded.to(x.dtype, memory_format=memory_format(self.h)))
@@ -1260,7 +1265,7 @@ class Schedule:
         stage = 2 if done >= h["grow_until"] else int(2 * done / h["grow_until"])
         scale = h["start_scale"] + (1 - h["start_scale"]) * stage / 2
         size = tuple(max(SMALLEST, round(side * scale)) for side in self.size)
-        return Phase(batch, size, h["both_signs"] and step < h["stem_bias_steps"])
+        return Phase(batch, size, not h["both_signs"] or step < h["stem_bias_steps"])
 
 
 def orthogonalise(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -1462,7 +1467,6 @@ class Run:
         fuse: Any = functools.partial(torch.compile, dynamic=False) if compiled else lambda f: f
         self.compiled, self.loss_of = compiled, fuse(loss_of)
         self.graphs: dict[Phase, Callable[..., Any]] = {}
-        self.enter(self.schedule.phase(0))
         if self.make_optimizer:
             made = self.make_optimizer(self.net)
             self.optimizers = [made] if isinstance(made, Optimizer) else list(made)
@@ -1526,8 +1530,8 @@ class Run:
                 group["lr"] = group["peak"] * share
 
     def enter(self, phase: Phase) -> None:
-        if self.h["both_signs"] and isinstance(self.net, SpeedyResNet):
-            self.net.stem.bias.requires_grad = phase.bias_learns
+        if isinstance(self.net, SpeedyResNet):
+            self.net.stem.bias_learns = phase.bias_learns
 
     def noise(self) -> Iterator[tuple[Phase, Tensor, Tensor]]:
         """Enter each phase in turn, with a batch of noise in its shapes."""
@@ -1540,6 +1544,10 @@ class Run:
 
     def warm_up(self, compile: bool = False) -> None:
         """Meet every shape once, on noise, to count FLOPs and build kernels; then undo it all."""
+        pixels = self.schedule.batch * math.prod(self.schedule.size)
+        least = 4 * pixels * self.h["width"] * self.dtype.itemsize  # a few of the largest map
+        if self.device.type == "cpu" and isinstance(self.net, SpeedyResNet) and least > ram():
+            raise MemoryError("a step cannot fit; lower batch_size")  # Linux would kill us silently
         initial, self.flops, self.compile_seconds = copy.deepcopy(self.net.state_dict()), 0, 0.0
         if self.device.type == "cuda" and self.h["mask_pool"]:
             self.notes += filter(None, [check_pool_kernel(self.device, self.dtype)])
@@ -1638,6 +1646,11 @@ COLUMNS = {"epoch": "g", "train_loss": ".4f", "train_accuracy": ".2%", "test_los
            "accuracy_no_tta": ".2%", "train_seconds": ".2f"}  # fmt: skip
 
 
+def table_row(row: dict[str, Any]) -> str:
+    cells = {key: "" if value is None else f"{value:{COLUMNS[key]}}" for key, value in row.items()}
+    return "  ".join(cell.rjust(len(key)) for key, cell in cells.items())
+
+
 def train(
     data: Data | Sequence[Any] | str | Path | None = None, recipe: str = "speedy", *,
     seed: int = 0, device: str = "auto", precision: str = "auto", compile: bool = False,
@@ -1672,9 +1685,6 @@ def train(
         shape, classes = data.train_images.shape[1:], len(data.classes)
         net = make_model(shape[0], classes) if make_model else SpeedyResNet(h, shape[0], classes)
         run = Run(net, data, h, PRECISIONS[precision], make_optimizer)
-        first_map = run.schedule.batch * h["width"] * shape[1] * shape[2] * run.dtype.itemsize
-        if where.type == "cpu" and not make_model and 4 * first_map > ram():
-            raise MemoryError("a step cannot fit; lower batch_size")  # or the system kills us, mute
         run.warm_up(compile)
     if compile:
         show(f"Compiling took {run.compile_seconds:.1f} s.")
@@ -1701,17 +1711,12 @@ def train(
             row["test_loss"], row["accuracy_no_tta"] = score(run.test(tta=1)[1], data.test_labels)
         history.append(row)
         progress("", 1, 1, started)
-        show(
-            "  ".join(
-                f"{'' if v is None else format(v, COLUMNS[k]):>{len(k)}}" for k, v in row.items()
-            )
-        )
+        show(table_row(row))
 
     with clocks.on("eval"):
         logits, plain_logits = run.test()
-    (test_loss, with_tta), (_, no_tta) = (
-        score(x, data.test_labels) for x in (logits, plain_logits)
-    )
+    test_loss, with_tta = score(logits, data.test_labels)
+    _, no_tta = score(plain_logits, data.test_labels)
     show(f"Accuracy {with_tta:.2%} with TTA, {no_tta:.2%} without | {run.flops / 1e15:.3g} PFLOP")
     show(" | ".join(f"{clock} {clocks[clock]:.2f} s" for clock in ("train", "eval", "setup")))
     record = {
@@ -1805,8 +1810,10 @@ def predict(
 
 def summary(accuracies: Sequence[float]) -> str:
     n, mean, deviation = len(accuracies), statistics.mean(accuracies), statistics.stdev(accuracies)
-    t = torch.arange(0.5, 2e5, dtype=torch.float64) * 1e-4  # torch has only Student's density
-    quantile = t[(torch.distributions.StudentT(n - 1).log_prob(t).exp().cumsum(0) < 4750).sum()]
+    # torch has Student's density but not its quantiles: add up slices from 0 until they hold 47.5%.
+    t = torch.linspace(0, 20, 200_001, dtype=torch.float64)
+    area = torch.cumulative_trapezoid(torch.distributions.StudentT(n - 1).log_prob(t).exp(), t)
+    quantile = t[(area < 0.475).sum() + 1]
     reach, passed = float(quantile) * deviation / math.sqrt(n), sum(a >= 0.94 for a in accuracies)
     return (
         f"{n} runs: mean {mean:.2%}, deviation {100 * deviation:.2f} points, "
@@ -1847,8 +1854,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     add = parser.add_argument_group("settings, with the defaults of speedy").add_argument
     reasons = dict(re.findall(r'^    "(\w+)": .*  # (.*)', "".join(source_lines()), re.MULTILINE))
     for key, value in hyp.items():
-        text = f"{reasons.get(key, '')} ({value:.4g})" if type(value) is float else ""
-        text = (text or f"{reasons.get(key, '')} ({value})").replace("%", "%%")
+        shown = f"{value:.4g}" if type(value) is float else value
+        text = f"{reasons.get(key, '')} ({shown})".replace("%", "%%")
         if type(value) is bool:
             add(flag(key), type=switch, nargs="?", const=True, metavar="on|off", help=text)
             add(flag(f"no_{key}"), dest=key, action="store_const", const=False, help="turn it off")
@@ -1877,10 +1884,8 @@ def use_checkpoint(args: argparse.Namespace) -> None:
         for path in counted(args.predict, "Decoding"):
             with blame(path):
                 pictures.append(read_picture(path, shape))
-        beliefs = predict(net, record, torch.stack(pictures), args.device, args.precision).softmax(
-            1
-        )
-        for path, belief in zip(args.predict, beliefs, strict=True):
+        logits = predict(net, record, torch.stack(pictures), args.device, args.precision)
+        for path, belief in zip(args.predict, logits.softmax(1), strict=True):
             print(f"{path}\t{classes[belief.argmax()]}\t{belief.max():.3f}")
         return
     data, _ = select(load_data(args.data, tuple(shape[1:])), record["hyp"])
@@ -1891,37 +1896,37 @@ def use_checkpoint(args: argparse.Namespace) -> None:
     print(f"Accuracy {share:.2%} on {len(logits):,} {record['split']} images of {data.name}")
 
 
+def check_writable(option: str, path: Path) -> None:
+    with blame(f"{option} {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError("a file cannot be written there")
+
+
+def finished_runs(results: Path, data: Data, h: Hyp, precision: str) -> list[dict[str, Any]]:
+    same = {"hyp": h, "data_hash": select(data, h)[1], "precision": precision, "custom": False}
+    return [run for run in read_results(results) if all(run.get(k) == same[k] for k in same)]
+
+
 def battery(args: argparse.Namespace, overrides: Hyp) -> None:
-    results, started = args.out and args.out / "results.jsonl", time.perf_counter()
-    for option, path in (("--out", results), ("--save", args.save)):  # fail now, not after training
-        with blame(f"{option} {path}"):
-            if path:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-                    raise ValueError("a file cannot be written there")
+    """Train on each seed, and keep each result as soon as it exists."""
+    results = args.out and args.out / "results.jsonl"
+    seeds = range(args.seed, args.seed + args.runs)
+    for option, path in (("--out", results), ("--save", args.save)):
+        if path:
+            check_writable(option, path)  # now, not after the training
+    started = time.perf_counter()
     data = load_data(args.data, args.image_size)
-    loading, seeds, done = (
-        time.perf_counter() - started,
-        range(args.seed, args.seed + args.runs),
-        {},
-    )
+    options = {key: getattr(args, key) for key in ("device", "precision", "compile", "eval_every")}
+    options["load_seconds"], done = time.perf_counter() - started, {}
     if args.resume:
-        h, precision = (
-            settings_for(data, args.recipe, overrides),
-            choose_device(args.device, args.precision)[1],
-        )
-        same = {"hyp": h, "data_hash": select(data, h)[1], "precision": precision, "custom": False}
-        found = [r for r in read_results(results) if all(r.get(k) == same[k] for k in same)]
-        done = {r["seed"]: r for r in found if r["seed"] in seeds}
+        h = settings_for(data, args.recipe, overrides)
+        found = finished_runs(results, data, h, choose_device(args.device, args.precision)[1])
+        done = {run["seed"]: run for run in found if run["seed"] in seeds}
         print(f"Resuming: {len(done)} of {args.runs} runs are in {results} already.")
     for seed in (seed for seed in seeds if seed not in done):
-        options = {
-            key: getattr(args, key) for key in ("device", "precision", "compile", "eval_every")
-        }
-        net, done[seed] = train(
-            data, args.recipe, seed=seed, load_seconds=loading, **options, **overrides
-        )
-        loading = 0
+        net, done[seed] = train(data, args.recipe, seed=seed, **options, **overrides)
+        options["load_seconds"] = 0
         if args.save:  # first, so that --resume never skips a run whose checkpoint is missing
             stem = args.save.stem + (f"-seed{seed}" if args.runs > 1 else "")
             save_checkpoint(args.save.with_stem(stem), net, done[seed])

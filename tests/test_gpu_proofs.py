@@ -90,6 +90,16 @@ def test_the_recorded_flops_are_those_of_the_whole_run(tiny, recipe):
     assert run.flops == counter.get_total_flops()
 
 
+def test_the_backward_pass_shortens_once_the_stems_bias_rests():
+    run, flops = cost.meta_run(main.settings("fast")), []
+    for step in (6, 7):
+        run.step = step
+        with FlopCounterMode(display=False) as counter:
+            next(run.epoch())
+        flops.append(counter.get_total_flops())
+    assert flops[0] - flops[1] == 1536 * 2 * (22 * 22 * 24 * 64 * 9)  # the first input gradient
+
+
 def test_fast_keeps_to_its_budget():
     assert cost.count(main.settings("fast"))["flops"] <= 0.16e15
 

@@ -633,7 +633,7 @@ def read_folders(files: Files, path: Path, size: Size) -> Data:
     if len(counts) > 1 and not size:
         say(f"{path} mixes sizes; all become {common[0]}x{common[1]}, or use --image-size.")
     shape = (1 if coloured.isdisjoint(slots) else 3, *common)
-    check_room(path, len(slots), shape)
+    check_room(path, len(slots), shape, len(slots) * (math.prod(shape) + 1000))  # decoded, listed
     images = np.empty((len(slots), *shape), np.uint8)
     for file in counted([f for f in files if f in slots], "Decoding"):  # a tar reads best in order
         with blame(file), files[file]() as stream:

@@ -46,7 +46,9 @@ def test_the_schedule_of_the_record():
 
 def test_the_loop_is_nesterov_sgd_on_the_scaled_loss(tiny):
     run, inputs = started(tiny, ema_epochs=0, epochs=1), []
-    weights = {k: t.double().requires_grad_() for k, t in run.net.state_dict().items()}
+    # In fp64, or rounding now and then changes which corner wins a pool, and the two runs part.
+    run.net, run.dtype, run.loader.error = run.net.double(), torch.float64, torch.ones(128).double()
+    weights = {k: t.double().clone().requires_grad_() for k, t in run.net.state_dict().items()}
     learn, velocity = run.learn, {}
     run.learn = lambda *batch: inputs.append(batch) or learn(*batch)
     finish(run)
@@ -63,7 +65,7 @@ def test_the_loop_is_nesterov_sgd_on_the_scaled_loss(tiny):
     assert len(inputs) == 4 and all(group["foreach"] for group in run.groups)
     for name in trained:
         ours = run.net.get_parameter(name)
-        assert (ours - weights[name]).norm() < 1e-3 * ours.norm(), name
+        assert (ours - weights[name]).norm() < 1e-5 * ours.norm(), name
 
 
 def test_batched_muon_is_the_plain_one():

@@ -118,7 +118,7 @@ def test_fp16_learns_as_fp32_does(demo, recipe):
 
 
 def test_fp16_gradients_at_full_size_neither_overflow_nor_vanish(demo, recipe):
-    """One step of the real width and batch. docs/results.md has a short run."""
+    """One step of the real width and batch. docs/results.md has a whole run."""
     h, grads = main.settings(recipe), []
     for dtype in (torch.float16, torch.float32):
         torch.manual_seed(0)

@@ -9,7 +9,7 @@
     python main.py --data demo       # a generated set: seconds on a laptop, no download
 
 On a CPU in bf16, `speedy` reached 94.20% for 0.545 PFLOP (one run), and `fast` 94.04% for 0.158
-(the mean of five). `fast` misses 94% about every other run; with `--epochs 18` all of ten runs
+(the mean of five). `fast` misses 94% about every other run; with `--epochs 18` all of ten fp32 runs
 passed, for 0.229. The time on a GPU is not yet measured.
 
 The sections follow the data: 1 settings, 2 files, 3 augmentation, 4 network, 5 optimizers,

@@ -1,0 +1,116 @@
+"""The two promises: what a release offered still works, and what it stored still opens."""
+
+import contextlib
+import functools
+import importlib
+import json
+import shutil
+import sqlite3
+
+import pytest
+import torch
+
+import main
+from lab import report, sweep
+from tests.helpers import ROOT, started
+from tests.release import pin
+
+RELEASE = ROOT / "tests/release/1e4843c"
+INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+FLAGS = json.loads((RELEASE / "flags.json").read_text())
+RECORDS = {r["recipe"]: r for r in main.read_results(RELEASE / "results.jsonl")}
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Work in a folder as the release left it."""
+    shutil.copytree(RELEASE, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    pin.write_set("set.npz")
+    with contextlib.closing(sqlite3.connect("study.db")) as study:
+        study.executescript((RELEASE / "study.sql").read_text())
+    return tmp_path
+
+
+@pytest.fixture
+def no_training(monkeypatch):
+    def refuse(*_, **__):
+        pytest.fail("a stored run was made again")
+
+    monkeypatch.setattr(main, "train", functools.wraps(main.train)(refuse))
+    main.train.__kwdefaults__ = main.train.__wrapped__.__kwdefaults__
+
+
+@pytest.mark.parametrize("module", INTERFACE)
+def test_every_public_name_takes_its_arguments(module):
+    for name, then in INTERFACE[module].items():
+        value = functools.reduce(getattr, name.split("."), importlib.import_module(module))
+        if then is not None:
+            now = pin.parameters(value)
+            assert now[: len(then)] == then, name
+            assert all("=" in added for added in now[len(then) :]), name
+
+
+@pytest.mark.parametrize("command", FLAGS)
+def test_every_flag_is_there(command):
+    function, *words = command.split()
+    assert FLAGS[command] and set(FLAGS[command]) <= set(pin.flags(function, words))
+
+
+def test_a_run_has_the_attributes_that_callbacks_read(tiny):
+    run = started(tiny, "fast")
+    next(run.epoch())
+    names = """data dtype device net schedule h make_optimizer ema step phases notes compiled
+        loss_of graphs optimizers muons groups totals flops compile_seconds scale loader""".split()
+    assert set(names) <= set(vars(run))
+    assert [group.get("name") for group in run.groups] == ["stem.bias", "biases", "weights", None]
+
+
+@pytest.mark.parametrize("recipe", RECORDS)
+def test_a_seed_trains_to_the_weights_that_it_did(stored, recipe):
+    net, record = main.train("set.npz", recipe, device="cpu", precision="fp32", **pin.SMALL)
+    then = torch.load(f"{recipe}.pt", weights_only=True)
+    torch.testing.assert_close(net.state_dict(), then["weights"], atol=2e-3, rtol=2e-3)
+    assert set(then["record"]) <= set(record)
+    assert then["record"]["hyp"].items() <= record["hyp"].items()
+    assert then["record"]["data_hash"] == record["data_hash"]
+
+
+@pytest.mark.parametrize("recipe", RECORDS)
+def test_a_checkpoint_scores_as_it_did(stored, capsys, recipe):
+    net, record = main.load_checkpoint(f"{recipe}.pt")
+    data = main.load_data("set.npz")
+    loss, _ = main.score(main.predict(net, record, data.test_images, "cpu"), data.test_labels)
+    assert record == RECORDS[recipe] and loss == pytest.approx(record["test_loss"], rel=1e-4)
+    assert main.main(["--load", f"{recipe}.pt", "--data", "set.npz"]) == 0
+    assert f"Accuracy {record['accuracy']:.2%}" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", RECORDS)
+def test_stored_settings_still_build_a_run(tiny, recipe):
+    h = RECORDS[recipe]["hyp"]
+    run = main.Run(main.SpeedyResNet(h), tiny, h, torch.float32)
+    run.warm_up()
+    run.start(0)
+    assert len(list(run.epoch())) == 8
+
+
+@pytest.mark.parametrize("recipe", RECORDS)
+def test_results_are_resumed(stored, no_training, capsys, recipe):
+    assert main.main([*pin.WHERE, *pin.FLAGS, "--recipe", recipe, "--resume"]) == 0
+    assert "1 of 1 runs" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("question", pin.QUESTIONS)
+def test_a_study_gives_its_answer_again_with_no_training(stored, no_training, question):
+    (old,) = RELEASE.glob(f"{question.split()[0]}-*.json")
+    (stored / old.name).unlink()
+    sweep.sweep([*question.split(), *pin.WHERE, *pin.SET])
+    assert json.loads((stored / old.name).read_text()) == json.loads(old.read_text())
+
+
+def test_the_report_shows_all_of_it(stored):
+    report.report(["."])
+    page = (stored / "report.html").read_text()
+    titles = ("Runs", "Inside one run", "Compare", "Search", "Checkpoint")
+    assert all(f"<h2>{title}</h2>" in page for title in titles) and "Left out" not in page

@@ -8,65 +8,32 @@
     python main.py --recipe fast     # the same accuracy for under a third of the work
     python main.py --data demo       # a generated set: seconds on a laptop, no download
 
-On a CPU in bf16, `speedy` reached 94.20% for 0.545 PFLOP (one run), and `fast` 94.04% for 0.158
-(the mean of five). `fast` misses 94% about every other run; with `--epochs 18` all of ten fp32 runs
-passed, for 0.229. The time on a GPU is not yet measured.
+On a CPU, `speedy` reached 94.20% (one run), and `fast` 94.04% (the mean of five, so it misses 94%
+about every other run; add `--epochs 18` to pass). The time on a GPU is not yet measured.
 
-The sections follow the data: 1 settings, 2 files, 3 augmentation, 4 network, 5 optimizers,
-6 evaluation, 7 training, 8 command line. To learn how it trains, read 1 and 3 to 7, or begin at the
-loop, `Run.epoch`. Skip what is marked [fast] to read `speedy` alone.
-
-`speedy` is the recipe of hlb-CIFAR10 v0.5.0 (tysam-code). `fast` builds on airbench (Keller Jordan)
-and on the hiverge and Fulcrum speedruns. All descend from David Page's cifar10-fast.
+Part 1 is the recipe, in plain PyTorch: read it to learn, and hack it. Part 2 makes the same step
+faster. Part 3 gets data in and results out. Each part works with all below it cut off.
 """
+
+# PART 1. THE RECIPE ===============================================================================
+# It ends with the loop, `Loop.epoch`. Skip what is marked [fast] to read `speedy` alone.
+# `speedy` is the recipe of hlb-CIFAR10 v0.5.0 (tysam-code). `fast` builds on airbench (Keller
+# Jordan) and on the hiverge and Fulcrum speedruns. All descend from David Page's cifar10-fast.
 
 from __future__ import annotations
 
-import argparse
 import contextlib
-import copy
-import difflib
-import functools
 import hashlib
-import http.client
-import io
-import json
-import linecache
 import math
-import os
-import pickle
-import platform
-import re
-import statistics
-import sys
-import tarfile
-import time
-import unicodedata
-import urllib.error
-import urllib.request
-import zipfile
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from pathlib import Path, PurePath
-from typing import IO, Any, NamedTuple, NoReturn
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from filelock import FileLock
-from numpy.lib import format as npy
-from PIL import Image, ImageOps, UnidentifiedImageError
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.flop_counter import FlopCounterMode
 
-with contextlib.suppress(Exception):  # absent on Windows and macOS; only the max-pool uses it
-    import triton
-    import triton.language as tl
-
-# ==================================================================================================
-# 1. Settings. Hack here: every key is also a flag, and its comment is the flag's help.
-# ==================================================================================================
+# ---- Settings. Hack here: in main.py every key is a flag, and its comment is the flag's help -----
 
 Hyp = dict[str, Any]
 
@@ -126,34 +93,1246 @@ hyp: Hyp = {
     # Evaluation
     "tta": 2,  # views of a test image: 1, 2 (its mirror too) or 6 (two shifts of both too)
     "tta_share": 1.0,  # [fast] only this least confident share of the images gets the extra views
-    # Speed alone: these change the time that a step takes, not what it computes
+    # Speed alone: these change a step's time, not its result. All but the first need Part 2
     "channels_last": True,  # the layout that tensor cores read
-    "trim": True,  # skip the convolution outputs that the pool would drop
+    "trim": True,  # on a CPU, skip the convolution outputs that the pool would drop
+    "trim_on_gpu": False,  # trim there too, though a GPU's padding costs about what it saves
     "fold": True,  # run the whitening and the projection as one convolution
     "mask_pool": True,  # max-pool with a one-byte mask in place of int64 indices
+    "graphs": True,  # on CUDA, record each shape of step once and replay it as one launch
 }
 
-RECIPES: dict[str, Hyp] = {
+RECIPES: dict[str, Hyp] = {  # a run's settings are `hyp | RECIPES[name]`
     "speedy": {},
-    "fast": dict(
-        epochs=12.0, batch_size=1536, sample_share=0.5, hard_examples=True,
-        alternate_mirror=True, cutmix=0, brightness=0.14, contrast=0.13, start_scale=0.75,
-        widen_third=4.0, activation="silu", residual=False, dirac=True,
-        whiten_eps=5e-4, whiten_images=5000, both_signs=True,
-        unit_head=True, logit_scale=1.0, bn_momentum=0.4434,
-        label_smoothing=0.09, loss_scale=0.0, lr=0.5415, bias_lr=0.0573, momentum=0.825,
-        weight_decay=1.0418e-6, warmup=0.0, decay_until=0.91, muon=True,
-        ema_epochs=0.75, ema_every=4, ema_decay=0.7, ema_warmup=0.0, tta=6, tta_share=0.25,
-    ),
-}  # fmt: skip
+    "fast": {
+        "epochs": 12.0,  # ten of them see half the set, so the work is that of seven
+        "batch_size": 1536,  # fewer, larger steps spread Muon's fixed cost
+        "sample_share": 0.5,  # most images are soon learnt, and teach little after that
+        "hard_examples": True,  # so the half that is drawn is the half that is still wrong
+        "alternate_mirror": True,  # in so few epochs, chance would leave some sides unseen
+        "cutmix": 0,  # the run ends before the net overfits
+        "brightness": 0.14,  # variety for nothing: it shares the scaling's multiply-add
+        "contrast": 0.13,  # and so does this
+        "start_scale": 0.75,  # a step at 24 pixels costs half of one at 32
+        "widen_third": 4.0,  # a short run cannot make use of 512 channels
+        "activation": "silu",  # the record's numbers were tuned with it
+        "residual": False,  # the Dirac start does the shortcuts' job
+        "dirac": True,  # the images reach the head from the first step
+        "whiten_eps": 5e-4,  # whiten nearly in full, as no projection follows to rescale
+        "whiten_images": 5000,  # plenty for a 12x12 matrix, and the fit is on the clock
+        "both_signs": True,  # with nothing to learn in the stem, the backward pass ends sooner
+        "unit_head": True,  # the scale that `lr` was tuned for
+        "logit_scale": 1.0,  # that head's averaging keeps the logits small already
+        "bn_momentum": 0.4434,  # the record's tuned value
+        "label_smoothing": 0.09,  # a short run has little time to grow overconfident
+        "loss_scale": 0.0,  # a half batch pulls as hard as a full one
+        "lr": 0.5415,  # high, since the only weights left to SGD are the head's, of size 1
+        "bias_lr": 0.0573,  # the record's tuned value
+        "momentum": 0.825,  # the record's tuned value
+        "weight_decay": 1.0418e-6,  # the record's; Muon's rescaling does most of this job
+        "warmup": 0.0,  # Muon's updates have a fixed size, so the first cannot overshoot
+        "decay_until": 0.91,  # the last steps stay at the lowest rate, for the EMA to average
+        "muon": True,  # it needs far fewer steps than SGD
+        "ema_epochs": 0.75,  # earlier weights are too poor to be worth averaging in
+        "ema_every": 4,  # six blends in that time
+        "ema_decay": 0.7,  # light enough for the last blends to count
+        "ema_warmup": 0.0,  # it starts so late that it needs no ramp
+        "tta": 6,  # extra views are cheaper than extra epochs
+        "tta_share": 0.25,  # confident answers seldom change
+    },
+}
 
-# A setting has its default's type, and no number is negative. Beyond that:
+# ---- Data ----------------------------------------------------------------------------------------
+
+
+class Data(NamedTuple):
+    train_images: Tensor  # (N, C, H, W) uint8, stored channels-last
+    train_labels: Tensor  # (N,) int64
+    test_images: Tensor
+    test_labels: Tensor
+    classes: list[str]
+    name: str
+
+    def to(self, device: torch.device) -> Data:
+        x, y, x_test, y_test = (tensor.to(device) for tensor in self[:4])
+        return Data(x, y, x_test, y_test, self.classes, self.name)
+
+
+def by_content(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, str]:
+    """The set in an order that its files' order cannot change, and its fingerprint."""
+    pairs = zip(images.permute(0, 2, 3, 1).contiguous().numpy(), labels.tolist(), strict=True)
+    keys = [hashlib.sha256(image).digest() + b"%d" % label for image, label in pairs]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    fingerprint = hashlib.sha256(b"".join(keys[i] for i in order)).hexdigest()[:16]
+    return images[torch.tensor(order)], labels[torch.tensor(order)], fingerprint
+
+
+def stratified(labels: Tensor, share: float) -> Tensor:
+    """A mask of `share` of each class. Its seed is fixed, so every run gets the same images."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    order = order[labels[order].argsort(stable=True)]  # shuffled within each class
+    mask = torch.zeros(len(labels), dtype=torch.bool)
+    for members in order.split(labels.bincount().tolist()):
+        mask[members[: max(1, round(share * len(members)))]] = True
+    return mask
+
+
+def hold_out(images: Tensor, labels: Tensor, share: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    held = stratified(labels, share) & (labels.bincount() > 1)[labels]  # a lone image trains
+    return images[~held], labels[~held], images[held], labels[held]
+
+
+def _split(data: Data, h: Hyp) -> tuple[Data, str]:
+    """The images to train on, in order, and their fingerprint. Validation replaces the test set."""
+    images, labels, fingerprint = by_content(data.train_images, data.train_labels)
+    test_images, test_labels = data.test_images, data.test_labels
+    if h["validation"]:
+        images, labels, test_images, test_labels = hold_out(images, labels, h["validation"])
+    if h["subset"] < 1 and len(labels):
+        kept = stratified(labels, h["subset"])
+        images, labels = images[kept], labels[kept]
+    return Data(images, labels, test_images, test_labels, data.classes, data.name), fingerprint
+
+
+class Scale(NamedTuple):
+    """Each channel's mean and deviation over the training set, (C,) in units of 0-255."""
+
+    mean: Tensor
+    std: Tensor
+
+    @staticmethod
+    def of(images: Tensor) -> Scale:
+        parts = images.split(max(1, 2**23 // images[0].numel()))  # never the whole set as floats
+        pixels = images.numel() // images.shape[1]
+        mean = torch.stack([p.float().sum((0, 2, 3)) for p in parts]).sum(0) / pixels
+        squares = [(p - mean[:, None, None]).square().sum((0, 2, 3)) for p in parts]
+        return Scale(mean, (torch.stack(squares).sum(0) / pixels).sqrt().clamp(min=1))
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return (images - self.mean[:, None, None]) / self.std[:, None, None]
+
+
+# ---- Augmentation. An epoch is planned as small tables of coordinates; a batch is one gather -----
+
+
+def crop_coordinates(shifts: Tensor, size: int) -> Tensor:
+    """(n,) shifts -> (n, size) source coordinates. Reflecting them saves padding the set."""
+    wanted = shifts[:, None] + torch.arange(size, device=shifts.device)
+    return size - 1 - (size - 1 - wanted.abs()).abs()
+
+
+def span(starts: Tensor, length: int, size: int) -> Tensor:
+    """(n,) starts -> (n, size), true for `length` places from each start: one side of a square."""
+    offset = torch.arange(size, device=starts.device) - starts[:, None]
+    return (offset >= 0) & (offset < length)
+
+
+def hard_examples(error: Tensor, count: int, rng: torch.Generator | None) -> Tensor:
+    """[fast] Draw `count` images without replacement, each in proportion to its last error.
+
+    Every image waits an exponential time at its own rate, and the first to arrive are taken. The
+    0.02 brings the easiest back now and then, in case the net has forgotten them.
+    """
+    arrival = torch.empty_like(error).exponential_(generator=rng) / (error + 0.02)
+    return arrival.topk(count, largest=False).indices
+
+
+class Loader:
+    """Augmented batches from uint8 images that stay on the device."""
+
+    def __init__(self, data: Data, h: Hyp, scale: Scale, rng: torch.Generator | None) -> None:
+        self.data, self.h, self.scale, self.rng = data, h, scale, rng
+        self.device, count = data.train_labels.device, len(data.train_labels)
+        self.pixels = data.train_images.permute(0, 2, 3, 1).flatten(0, 2)  # (N * H * W, C), a view
+        self.flipped = self.integers(0, 1, count).bool()  # how each image was last shown
+        self.error = torch.ones(count, device=self.device)  # how wrong the net last was about it
+
+    def integers(self, low: int, high: int, count: int) -> Tensor:
+        return torch.randint(low, high + 1, (count,), device=self.device, generator=self.rng)
+
+    def uniform(self, reach: float, count: int) -> Tensor:
+        values = torch.empty(count, 1, 1, 1, device=self.device)
+        return values.uniform_(-reach, reach, generator=self.rng)
+
+    def draw(self, count: int, hard: bool) -> Tensor:
+        """Which images an epoch sees, in a random order."""
+        among = count if hard else len(self.error)
+        order = torch.randperm(among, device=self.device, generator=self.rng)
+        return hard_examples(self.error, count, self.rng)[order] if hard else order[:count]
+
+    def flips(self, ids: Tensor) -> Tensor:
+        if not self.h["alternate_mirror"]:
+            return self.integers(0, 1, len(ids)).bool()
+        self.flipped[ids] = ~self.flipped[ids]  # [fast] two showings are sure to cover both sides
+        return self.flipped[ids]
+
+    def batches(self, ids: Tensor, batch: int, cutmix: int) -> Iterator[tuple[Tensor, ...]]:
+        """Yield ids (B,), scaled fp32 images (B, C, H, W) and soft labels (B, classes)."""
+        h, n, (height, width) = self.h, len(ids), self.data.train_images.shape[2:]
+        reach, side = (min(pixels, height - 1, width - 1) for pixels in (h["translate"], cutmix))
+        rows = crop_coordinates(self.integers(-reach, reach, n), height)  # (n, H)
+        cols = crop_coordinates(self.integers(-reach, reach, n), width)  # (n, W)
+        if h["mirror"]:
+            cols = torch.where(self.flips(ids)[:, None], cols.flip(1), cols)
+        rows = (ids[:, None] * height + rows) * width  # where each row starts in `self.pixels`
+        cut_rows = span(self.integers(0, height - side, n), side, height)
+        cut_cols = span(self.integers(0, width - side, n), side, width)
+        # Scaling, brightness and contrast are together one multiply-add: (n, 1, 1, C) each.
+        gain = (1 + self.uniform(h["contrast"], n)) / self.scale.std
+        offset = (self.uniform(h["brightness"], n) * self.scale.std - self.scale.mean) * gain
+        labels = self.data.train_labels[ids]
+
+        for b in (slice(start, start + batch) for start in range(0, n, batch)):
+            source = rows[b, :, None] + cols[b, None, :]  # (B, H, W)
+            targets = F.one_hot(labels[b], len(self.data.classes)).float()
+            if side:  # CutMix: the square, and its share of the label, come from the image before
+                square = cut_rows[b, :, None] & cut_cols[b, None, :]
+                source = torch.where(square, source.roll(1, 0), source)
+                targets = targets.lerp(targets.roll(1, 0), side**2 / (height * width))
+            images = torch.addcmul(offset[b], self.pixels[source], gain[b])  # (B, H, W, C)
+            yield ids[b], images.permute(0, 3, 1, 2), targets
+
+
+def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
+    """[fast] Progressive resizing: coarse shapes come first, and small images show them."""
+    if images.shape[2:] == size:
+        return images
+    # CUDA resizes in parallel only from 16 channels up, so treat the batch as one deep image.
+    deep = images.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
+    small = F.interpolate(deep, size, mode="bilinear")  # (1, B * C, h, w)
+    return small.view(*images.shape[:2], *size).contiguous(memory_format=torch.channels_last)
+
+
+# ---- The network ---------------------------------------------------------------------------------
+
+
+def memory_format(h: Hyp) -> torch.memory_format:
+    return torch.channels_last if h["channels_last"] else torch.contiguous_format
+
+
+def _autocast(x: Tensor, on: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """Half-precision `x` turns autocast on. Weights stay fp32, so that small updates count."""
+    if x.is_meta or (on and x.dtype.itemsize > 2):
+        return contextlib.nullcontext()
+    return torch.autocast(x.device.type, x.dtype, enabled=on, cache_enabled=False)
+
+
+def whitening_filters(images: Tensor, scale: Scale, eps: float, centre: bool) -> Tensor:
+    """(4C, C, 2, 2) filters whose outputs are uncorrelated and of about unit variance.
+
+    Neighbouring pixels are nearly equal, so a few directions hold almost all of a patch's variance,
+    and gradient descent would crawl along the rest.
+    """
+    sums, products = [], []
+    for part in images.split(max(1, 2**21 // images[0].numel())):
+        windows = scale(part).unfold(2, 2, 1).unfold(3, 2, 1)  # (n, C, H-1, W-1, 2, 2)
+        patches = windows.permute(0, 1, 4, 5, 2, 3).flatten(1, 3).flatten(2)  # (n, 4C, positions)
+        sums.append(patches.mean(2).sum(0))
+        products.append((patches @ patches.mT).sum(0) / patches.shape[2])
+    # One covariance for the whole set. It is tiny, so the CPU takes it: not every GPU has `eigh`.
+    mean, moments = (torch.stack(s).cpu().double().sum(0) / len(images) for s in (sums, products))
+    values, vectors = torch.linalg.eigh(moments - mean.outer(mean) if centre else moments)
+    return (vectors / (values.clamp(min=0) + eps).sqrt()).T.reshape(len(mean), -1, 2, 2).float()
+
+
+def _without_blind(filters: Tensor, eps: float) -> Tensor:
+    """[fast] Put copies of the other filters in place of any that see no variance.
+
+    Grey saved as RGB has such directions. A Dirac start would hand their constant output to
+    BatchNorm, which would multiply its gradient by a million.
+    """
+    variance = 1 / filters.square().sum((1, 2, 3)) - eps  # ascending; CIFAR-10's least is 6e-4
+    seeing = filters[variance >= variance.max().clamp(max=1e-5)]
+    return seeing[torch.arange(len(filters)) % len(seeing)]
+
+
+class Stem(nn.Module):
+    """Frozen whitening, then a learnt projection or [fast] both signs and a bias; then GELU."""
+
+    filters: Tensor
+    bias_learns = True  # a flag, because torch.compile can miss a change of `requires_grad`
+
+    def __init__(self, h: Hyp, channels: int) -> None:
+        super().__init__()
+        self.h, patch = h, 4 * channels
+        self.outputs = 2 * patch if h["both_signs"] else max(1, h["width"] // 2)
+        self._unfitted = torch.eye(patch).view(patch, channels, 2, 2)
+        self.register_buffer("filters", self._unfitted.clone())
+        if h["both_signs"]:
+            self.bias = nn.Parameter(torch.empty(self.outputs).uniform_(-1, 1) / math.sqrt(patch))
+        else:
+            self.projection = nn.Linear(patch, self.outputs, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with _autocast(x):
+            return F.gelu(self._both_signs(x) if self.h["both_signs"] else self._project(x))
+
+    def _project(self, x: Tensor) -> Tensor:
+        white = F.conv2d(x, self.filters)  # (B, 12, 31, 31)
+        return self.projection(white.movedim(1, -1)).movedim(-1, 1)
+
+    def _both_signs(self, x: Tensor) -> Tensor:
+        """[fast] GELU all but drops what is negative; each filter's twin carries it."""
+        bias = self.bias if self.bias_learns else self.bias.detach()
+        return F.conv2d(x, torch.cat([self.filters, -self.filters]), bias)
+
+    @property
+    def whitened(self) -> bool:
+        return not self.filters.to(self._unfitted).equal(self._unfitted)
+
+    def fit_whitening(self, images: Tensor, scale: Scale, h: Hyp) -> None:
+        """Only once, as trained weights depend on these filters; and only if it reads images."""
+        if self.h["whiten"] and not self.whitened and images.shape[1] == self.filters.shape[1]:
+            sample = images[:: max(1, len(images) // (h["whiten_images"] or len(images)))]
+            filters = whitening_filters(sample, scale, h["whiten_eps"], centre=not h["both_signs"])
+            self.filters.copy_(_without_blind(filters, h["whiten_eps"]) if h["dirac"] else filters)
+
+
+class Conv(nn.Conv2d):
+    def __init__(self, h: Hyp, inputs: int, outputs: int, pooled: bool) -> None:
+        super().__init__(inputs, outputs, 3, padding=1, bias=False)
+        self.trim = pooled and h["trim"]  # for Part 2
+        if h["dirac"]:
+            nn.init.dirac_(self.weight.data[:inputs])
+
+    def forward(self, x: Tensor) -> Tensor:
+        with _autocast(x):
+            return super().forward(x)
+
+
+class BatchNorm(nn.BatchNorm2d):
+    """In fp32, where an eps of 1e-12 is not zero. The scale is frozen, as cuDNN needs one."""
+
+    def __init__(self, h: Hyp, channels: int) -> None:
+        super().__init__(channels, eps=1e-12, momentum=h["bn_momentum"])
+        self.weight.requires_grad = False
+
+
+def plain_pool(x: Tensor) -> Tensor:
+    return F.max_pool2d(x, 2)
+
+
+class Group(nn.Module):
+    """Convolve, halve the map, convolve. Pooling first leaves BatchNorm a quarter of the work."""
+
+    def __init__(self, h: Hyp, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.conv1 = Conv(h, inputs, outputs, pooled=True)
+        self.pool = plain_pool
+        self.norm1 = BatchNorm(h, outputs)
+        self.conv2 = Conv(h, outputs, outputs, pooled=False)
+        self.norm2 = BatchNorm(h, outputs)
+        self.activation = getattr(F, h["activation"])
+        self.residual = h["residual"]
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.activation(self.norm1(self.pool(self.conv1(x))))
+        y = self.activation(self.norm2(self.conv2(x)))
+        return x + y if self.residual else y
+
+
+class SpeedyResNet(nn.Module):
+    """Scaled images, in any precision, to fp32 logits. Shapes are those of `speedy` on CIFAR-10."""
+
+    _precise: Tensor  # has the weights' type, whichever layers you replace
+
+    def __init__(self, h: Hyp, channels: int = 3, classes: int = 10) -> None:
+        super().__init__()
+        a, b, c = (math.ceil(h["width"] * k) for k in (1, h["widen_second"], h["widen_third"]))
+        self.stem = Stem(h, channels)  # (B, 32, 31, 31)
+        self.groups = nn.Sequential(
+            Group(h, self.stem.outputs, a),  # (B, 64, 15, 15)
+            Group(h, a, b),  # (B, 256, 7, 7)
+            Group(h, b, c),  # (B, 512, 3, 3)
+        )
+        self.head = nn.Linear(c, classes, bias=False)
+        self.logit_scale = h["logit_scale"] / (c if h["unit_head"] else 1)
+        if h["unit_head"]:
+            nn.init.normal_(self.head.weight)
+        self.register_buffer("_precise", torch.zeros(()), persistent=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        with _autocast(x):
+            x = self.groups(self.stem(x))
+        # The maximum over the map, taken so that its gradient is channels-last too: (B, 512).
+        features = x.permute(0, 2, 3, 1).flatten(1, 2).max(1).values.to(self._precise.dtype)
+        if type(self.head) is nn.Identity:  # there are no logits to scale
+            return features
+        with _autocast(features, on=False):  # the head is tiny, so fp32 costs nothing
+            return self.head(features) * self.logit_scale
+
+    @torch.no_grad()
+    def normalise_rows(self) -> None:
+        """p-norm weight normalisation: the rows may turn, but not grow or shrink."""
+        for layer, p in ((getattr(self.stem, "projection", None), 2.2), (self.head, 5)):
+            if layer is not None:
+                layer.weight.div_(layer.weight.norm(p, dim=1, keepdim=True))
+
+
+def forward(net: nn.Module, x: Tensor) -> Tensor:
+    """Logits of any model, computed in the precision of `x` and returned in fp32 at least."""
+    with _autocast(x):
+        return net(x).to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _having(net: nn.Module, method: str) -> list[Any]:
+    """The modules with this method, however deep in a model of yours they are wrapped."""
+    return [module for module in net.modules() if hasattr(module, method)]
+
+
+# ---- Schedule, optimizers and Lookahead-EMA ------------------------------------------------------
+
+SMALLEST = 9  # pixels a side: the whitening takes one, and three pools halve the rest
+
+
+class Phase(NamedTuple):
+    """All that sets a step's shapes. A run has only a few, and each is warmed up once."""
+
+    batch: int
+    size: tuple[int, ...]
+    bias_learns: bool  # the stem's; once it stops, the backward pass ends a layer sooner
+
+
+class Schedule:
+    """What happens when. It is arithmetic on the host, so no step has to ask the GPU anything."""
+
+    def __init__(self, h: Hyp, shape: Sequence[int]) -> None:
+        self.h, self.size = h, shape[2:]
+        self.batch: int = min(h["batch_size"], shape[0])
+        self.per_epoch = shape[0] // self.batch
+        self.steps = max(1, round(h["epochs"] * self.per_epoch))
+        self.epochs = math.ceil(self.steps / self.per_epoch)
+
+    def rate(self, step: int) -> float:
+        """One cycle, as a share of the peak rate: straight up, then straight down."""
+        h, done = self.h, step / self.steps
+        if done < h["warmup"]:
+            return done / h["warmup"]
+        fallen = min(1, (done - h["warmup"]) / max(h["decay_until"] - h["warmup"], 1e-9))
+        return 1 - fallen * (1 - h["final_lr_ratio"])
+
+    def cutmix(self, epoch: int) -> int:
+        return self.h["cutmix"] if epoch >= self.h["epochs"] - self.h["cutmix_epochs"] else 0
+
+    def ema_decay(self, done: int) -> float | None:
+        """The average's share in the blend after `done` steps, or None if there is no blend."""
+        h, start = self.h, self.h["epochs"] - self.h["ema_epochs"]
+        start = math.floor(start) if h["ema_epochs"] >= 1 else start
+        due = done % h["ema_every"] == 0 or done == self.steps
+        if h["ema_epochs"] and due and done > round(start * self.per_epoch):
+            return h["ema_decay"] * (done / self.steps) ** h["ema_warmup"]
+        return None
+
+    def phase(self, step: int) -> Phase:
+        """[fast] Batches shrink, images grow in two stages, and the stem's bias stops learning."""
+        h, batch, done = self.h, self.batch, (step + 0.5) / self.steps
+        if step // self.per_epoch >= h["full_epochs"]:
+            batch = min(batch, max(2, round(batch * h["sample_share"])))
+        stage = 2 if done >= h["grow_until"] else int(2 * done / h["grow_until"])
+        scale = h["start_scale"] + (1 - h["start_scale"]) * stage / 2
+        size = tuple(max(SMALLEST, round(side * scale)) for side in self.size)
+        return Phase(batch, size, not h["both_signs"] or step < h["stem_bias_steps"])
+
+
+def orthogonalise(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """[fast] Push every singular value of each (rows, columns) matrix in a stack towards 1.
+
+    Three Newton-Schulz steps do it roughly, which is enough, and with matrix products alone.
+    """
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)  # now small enough for fp16
+    for _ in range(3):
+        gram = x @ x.mT
+        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.7391, alpha=2.0843), x, beta=3.4576)
+    return x
+
+
+def _orthogonalise_filters(updates: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """[fast] All in one stack, a row for each filter. Padding with zeros changes no result."""
+    banks = [update.movedim(1, -1) for update in updates]  # (filters, 3, 3, C), as they are stored
+    rows, columns = max(map(len, banks)), max(bank[0].numel() for bank in banks)
+    stack = banks[0].new_zeros(len(banks), rows, columns)
+
+    def slots(stack: Tensor) -> list[Tensor]:
+        return [stack[i, : len(b), : b[0].numel()].view(b.shape) for i, b in enumerate(banks)]
+
+    torch._foreach_copy_(slots(stack), banks)
+    return [slot.movedim(-1, 1) for slot in slots(orthogonalise(stack, dtype).to(stack.dtype))]
+
+
+def muon_update(
+    weights: list[Tensor],
+    grads: list[Tensor],
+    velocities: list[Tensor],
+    rate: Any,
+    momentum: float,
+    decay: float,
+    dtype: torch.dtype,
+) -> None:
+    torch._foreach_mul_(velocities, momentum)
+    torch._foreach_add_(velocities, grads)
+    updates = torch._foreach_add(grads, velocities, alpha=momentum)  # Nesterov
+    widest = max(map(len, weights))
+    for wide in {len(w) == widest for w in weights}:  # two stacks, so that little is padding
+        alike = [i for i, w in enumerate(weights) if (len(w) == widest) == wide]
+        steps = _orthogonalise_filters([updates[i] for i in alike], dtype)
+        torch._foreach_sub_([weights[i] for i in alike], torch._foreach_mul(steps, rate))
+    torch._foreach_mul_(weights, 1 - rate * decay)
+
+
+class Muon(Optimizer):
+    """[fast] Momentum whose update is orthogonalised, so that rare directions learn as fast."""
+
+    def __init__(self, weights: Iterable[Tensor], dtype: torch.dtype, **defaults: float) -> None:
+        super().__init__(weights, defaults)
+        self.dtype, self.update, self.rescaled_at = dtype, muon_update, 0
+        self.weights = self.param_groups[0]["params"]
+        for weight in self.weights:
+            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        group, weights = self.param_groups[0], [w for w in self.weights if w.grad is not None]
+        velocities = [self.state[w]["momentum_buffer"] for w in weights]
+        numbers = group["lr"], group["momentum"], group["decay"]
+        self.update(weights, [w.grad for w in weights], velocities, *numbers, self.dtype)
+
+    @torch.no_grad()
+    def rescale(self, step: int) -> None:
+        """Reset each weight's norm: often at first, then rarely, so growth lowers the real rate."""
+        if step + 1 - self.rescaled_at >= 2 + step // 18:
+            self.rescaled_at = step + 1
+            for weight in self.weights:
+                weight.mul_(math.sqrt(len(weight)) / weight.norm())
+
+
+def make_optimizers(net: nn.Module, h: Hyp, dtype: torch.dtype, fused: bool) -> list[Optimizer]:
+    """SGD, with Muon beside it if asked. CUDA graphs need `fused`: its rate is on the device."""
+    shrink = h["weight_decay"] * h["batch_size"]
+    resting = {p for stem in _having(net, "fit_whitening") for p in stem.parameters(recurse=False)}
+    members: dict[str, list[Tensor]] = {}
+    for p in (p for p in net.parameters() if p.requires_grad):
+        kind = "muon" if h["muon"] and p.ndim == 4 else "weights" if p.ndim > 1 else "biases"
+        members.setdefault("stem.bias" if p in resting and p.ndim == 1 else kind, []).append(p)
+    filters, groups = members.pop("muon", []), []
+    for name, params in members.items():
+        rate = h["lr"] if name == "weights" else h["bias_lr"]
+        # PyTorch multiplies the decay by the rate; dividing first makes all shrink equally fast.
+        groups.append({"name": name, "params": params, "lr": rate, "weight_decay": shrink / rate})
+    sgd = torch.optim.SGD(
+        groups, momentum=h["momentum"], nesterov=h["momentum"] > 0, foreach=not fused, fused=fused
+    )
+    if not filters:
+        return [sgd]
+    return [sgd, Muon(filters, dtype, lr=h["muon_lr"], momentum=h["muon_momentum"], decay=shrink)]
+
+
+class LookaheadEMA:
+    """A running average of the net, from which the net restarts after every blend."""
+
+    def __init__(self, net: nn.Module) -> None:
+        # These share the net's memory, and include BatchNorm's running statistics.
+        self.live = {k: t for k, t in net.state_dict().items() if t.is_floating_point()}
+        self.average: dict[str, Tensor] = {}
+
+    def blend(self, decay: float) -> None:
+        self.average = self.average or {name: t.clone() for name, t in self.live.items()}
+        live, average = list(self.live.values()), list(self.average.values())
+        torch._foreach_lerp_(average, live, 1 - decay)
+        torch._foreach_copy_(live, average)  # in place: the optimizers hold these very tensors
+
+
+# ---- Evaluation, with test-time augmentation (TTA) -----------------------------------------------
+
+
+def views(h: Hyp) -> list[tuple[int, bool, float]]:
+    """Each view's diagonal shift, whether it is mirrored, and its weight. The image is first."""
+    shifts = {0: 0.5, -1: 0.25, 1: 0.25} if h["tta"] == 6 else {0: 1.0}
+    flips = (False, True) if h["mirror"] and h["tta"] > 1 else (False,)
+    return [(shift, flip, share / len(flips)) for shift, share in shifts.items() for flip in flips]
+
+
+@torch.no_grad()
+def evaluate(
+    net: nn.Module, images: Tensor, scale: Scale, h: Hyp, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """Logits (N, classes) of uint8 images, with TTA and without."""
+
+    def look(images: Tensor, shift: int, flip: bool) -> Tensor:
+        logits = []
+        for part in images.split(h["batch_size"]):
+            x = scale(part)
+            x = F.pad(x, (-shift, shift, -shift, shift), mode="reflect") if shift else x
+            x = x.flip(3) if flip else x
+            logits.append(forward(net, x.to(dtype, memory_format=memory_format(h))))
+        return torch.cat(logits)
+
+    net.eval()
+    (_, _, own_weight), *others = views(h)
+    plain = look(images, 0, False)
+    # [fast] More views seldom change a confident answer, so spend them on the closest calls.
+    first, second = plain.topk(2).values.T
+    unsure = (first - second).topk(math.ceil(h["tta_share"] * len(plain)), largest=False).indices
+    blend, images = plain[unsure] * own_weight, images[unsure]
+    for shift, flip, weight in others:
+        blend += weight * look(images, shift, flip)
+    return plain.index_copy(0, unsure, blend), plain
+
+
+# ---- Training ------------------------------------------------------------------------------------
+
+
+def loss_of(
+    net: nn.Module, images: Tensor, targets: Tensor, smoothing: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The summed loss, the number of right answers, and each image's error (B,) from 0 to 1."""
+    logits = forward(net, images)
+    loss = F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="sum")
+    belief = (logits.detach().softmax(1) * targets).sum(1)
+    enough = 1 - smoothing + smoothing / targets.shape[1]  # all that the smoothed label asks for
+    return loss, (logits.argmax(1) == targets.argmax(1)).sum(), 1 - (belief / enough).clamp(max=1)
+
+
+class Loop:
+    """One run: `start` it, go through `epoch()` for each epoch of the schedule, then `test` it."""
+
+    def __init__(
+        self, net: nn.Module, data: Data, h: Hyp, dtype: torch.dtype, make_optimizer: Any = None
+    ) -> None:
+        self.data, self.dtype, self.device = data, dtype, data.train_images.device
+        self.schedule = Schedule(h, data.train_images.shape)
+        self.h = h | {"batch_size": self.schedule.batch}
+        if _having(net, "initialize_parameters"):  # lazy layers take their shapes from a first pass
+            net.to(self.device).eval()(torch.zeros_like(data.train_images[:2], dtype=torch.float32))
+        self.net = net.to(self.device, memory_format=memory_format(h)).train()  # type: ignore[call-overload]
+        self.loss_of = loss_of  # Part 2 may compile it
+        self.make_optimizer = make_optimizer
+        self._make_optimizers(fused=False)
+        self.ema = LookaheadEMA(net)
+        self.step = 0
+
+    def _make_optimizers(self, fused: bool) -> None:
+        if self.make_optimizer:
+            made = self.make_optimizer(self.net)  # one optimizer, or several
+            self.optimizers = [made] if hasattr(made, "step") else list(made)
+        else:
+            self.optimizers = make_optimizers(self.net, self.h, self.dtype, fused)
+        self.muons = [o for o in self.optimizers if hasattr(o, "rescaled_at")]
+        self.groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
+        for group in self.groups:
+            group["peak"] = float(group["lr"])
+
+    def start(self, seed: int) -> None:
+        """The first look at the training images: their statistics and the whitening."""
+        torch.manual_seed(seed)  # for a model with dropout; the data has its own generator
+        rng = torch.Generator(self.device).manual_seed(int(seed))
+        self.scale = Scale.of(self.data.train_images)
+        self.loader = Loader(self.data, self.h, self.scale, rng)
+        for stem in _having(self.net, "fit_whitening") if self.h["whiten"] else ():
+            stem.fit_whitening(self.data.train_images, self.scale, self.h)
+
+    def epoch(self) -> Iterator[None]:
+        """THE LOOP: batch, step, average. It yields after each step, and never waits for a GPU."""
+        h, schedule, loader = self.h, self.schedule, self.loader
+        epoch = self.step // schedule.per_epoch
+        steps = min(schedule.per_epoch * (epoch + 1), schedule.steps) - self.step
+        batch = schedule.phase(self.step).batch
+        hard = bool(h["hard_examples"]) and batch < schedule.batch
+        drawn = loader.draw(schedule.per_epoch * batch, hard)[: steps * batch]
+        self.totals = torch.zeros(2, device=self.device)  # the epoch's mean loss and accuracy
+
+        for ids, images, targets in loader.batches(drawn, batch, schedule.cutmix(epoch)):
+            phase = schedule.phase(self.step)
+            self.enter(phase)
+            self.set_rates()
+            for muon in self.muons if h["muon_rescale"] else ():
+                muon.rescale(self.step)
+
+            images = resize(images, phase.size).to(self.dtype, memory_format=memory_format(h))
+            totals, error = self.learn(images, targets)
+            self.totals.add_(totals, alpha=1 / (steps * batch))
+            loader.error[ids] = error
+
+            self.step += 1
+            if (decay := schedule.ema_decay(self.step)) is not None:
+                self.ema.blend(decay)
+            yield
+        if self.step == schedule.steps:
+            self.net.eval()
+
+    def learn(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """THE STEP: loss, backward, update. Gives (loss, right answers) and each image's error."""
+        for model in _having(self.net, "normalise_rows") if self.h["pnorm"] else ():
+            model.normalise_rows()
+        self.net.zero_grad()
+        loss, right, error = self.loss_of(self.net, images, targets, self.h["label_smoothing"])
+        # A sum, not a mean: gradients of this size fit fp16 with no loss scaler.
+        (loss * ((self.h["loss_scale"] or self.h["batch_size"]) / len(images))).backward()
+        for optimizer in self.optimizers:
+            optimizer.step()
+        return torch.stack([loss.detach(), right.float()]), error.detach()
+
+    def enter(self, phase: Phase) -> None:
+        if not self.net.training:  # it was evaluated since the last step
+            self.net.train()
+        for stem in _having(self.net, "fit_whitening"):
+            stem.bias_learns = phase.bias_learns
+
+    def set_rates(self) -> None:
+        for group in self.groups:
+            share = self.schedule.rate(self.step)
+            if group.get("name") == "stem.bias":  # [fast] it settles at once, and then rests
+                share = max(0, 1 - self.step / max(1, self.h["stem_bias_steps"]))
+            group["lr"] = group["peak"] * share
+
+    def test(self, **overrides: Any) -> tuple[Tensor, Tensor]:
+        return evaluate(self.net, self.data.test_images, self.scale, self.h | overrides, self.dtype)
+
+
+# PART 2. THE SPEED ================================================================================
+# The same step in less time. A fast path is first compared with the plain one. If it differs or
+# fails, the run says so in one line and goes on without it.
+
+import copy
+import functools
+import gc
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from torch.utils.flop_counter import FlopCounterMode
+from torch.utils.module_tracker import ModuleTracker
+
+with contextlib.suppress(Exception):  # absent on Windows and macOS; only the max-pool uses it
+    import triton
+    import triton.language as tl
+
+
+def brief(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def now(device: torch.device) -> float:
+    """The time once the device has finished all that it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()
+
+
+# ---- The max-pool --------------------------------------------------------------------------------
+# PyTorch's saves an int64 index for each window, as many bytes as its whole fp16 input. One byte
+# naming the winning corner is enough. As in PyTorch, NaN or the first of equals wins.
+
+
+def pool_kernel(
+    big: tl.tensor,  # (B, H, W, C)
+    small: tl.tensor,  # (B, H/2, W/2, C)
+    mask: tl.tensor,  # the same, in bytes
+    count: tl.tensor,
+    H: tl.tensor,
+    W: tl.tensor,
+    C: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Triton: pool `big` into `small`, or tile the gradient `small` through the mask into `big`."""
+    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    live = i < count
+    row, col = i // C // (W // 2), i // C % (W // 2)  # rows count on through the batch
+    window = big + ((row // (H // 2) * H + row % (H // 2) * 2) * W + col * 2) * C + i % C
+    if BACKWARD:
+        grad, winner = tl.load(small + i, live), tl.load(mask + i, live)
+        for k in tl.static_range(4):
+            tl.store(window + (k // 2 * W + k % 2) * C, tl.where(winner == k, grad, 0.0), live)
+    else:
+        best, winner = tl.load(window, live), tl.zeros((BLOCK,), tl.uint8)
+        for k in tl.static_range(1, 4):
+            value = tl.load(window + (k // 2 * W + k % 2) * C, live)
+            wins = (value > best) | (value != value)
+            best, winner = tl.where(wins, value, best), tl.where(wins, k, winner)
+        tl.store(small + i, best, live)
+        tl.store(mask + i, winner, live)
+
+
+@functools.cache
+def jitted_pool_kernel() -> Any:
+    return triton.jit(pool_kernel)  # not a decorator: this fails where the source cannot be read
+
+
+def launch_pool(big: Tensor, small: Tensor, mask: Tensor, backward: bool) -> None:
+    count, block = small.numel(), 1024  # 8 values a thread: 16-byte loads in fp16
+    kernel = jitted_pool_kernel()[(math.ceil(count / block),)]
+    kernel(big, small, mask, count, *big.shape[1:], backward, block)
+
+
+class MaskPool(torch.autograd.Function):
+    """2x2 max-pool of (B, H, W, C): by the kernel, or in operations that Inductor can fuse."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.shape = batch, height, width, channels = x.shape
+        mask = x.new_empty(batch, height // 2, width // 2, channels, dtype=torch.uint8)
+        if torch.compiler.is_compiling():
+            corners = [x[:, i : height - 1 + i : 2, j : width - 1 + j : 2] for i, j in CORNERS]
+            best, mask = corners[0], torch.zeros_like(mask)
+            for k, value in enumerate(corners[1:], 1):
+                wins = (value > best) | value.isnan()
+                best, mask = torch.where(wins, value, best), torch.where(wins, k, mask)
+        else:
+            best = torch.empty_like(mask, dtype=x.dtype)
+            launch_pool(x.contiguous(), best, mask, backward=False)
+        ctx.save_for_backward(mask)
+        ctx.compiled = torch.compiler.is_compiling()
+        return best
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (mask,), (batch, height, width, channels) = ctx.saved_tensors, ctx.shape
+        if ctx.compiled:  # tiles are (B, H/2, 2, W/2, 2, C)
+            corner = torch.arange(4, dtype=torch.uint8, device=grad.device).view(2, 1, 2, 1)
+            tiles = torch.where(mask[:, :, None, :, None] == corner, grad[:, :, None, :, None], 0)
+            even = tiles.reshape(batch, height // 2 * 2, width // 2 * 2, channels)
+            return F.pad(even, (0, 0, 0, width % 2, 0, height % 2))
+        big = grad.new_zeros(ctx.shape) if height % 2 or width % 2 else grad.new_empty(ctx.shape)
+        launch_pool(big, grad.contiguous(), mask, backward=True)
+        return big
+
+
+CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
+KERNEL_PASSED: set[tuple[torch.device, torch.dtype]] = set()  # filled by `check_pool_kernel`
+
+
+def mask_pool(x: Tensor) -> Tensor:
+    return MaskPool.apply(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
+def best_pool(x: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return mask_pool(x)
+    passed = (x.device, x.dtype) in KERNEL_PASSED and x.numel() < 2**31  # it counts in int32
+    return mask_pool(x) if passed else F.max_pool2d(x, 2)
+
+
+@functools.cache
+def check_pool_kernel(device: torch.device, dtype: torch.dtype, batch: int = 512) -> str | None:
+    """Allow the kernel if it equals PyTorch's pool on this device and is faster, or say why not."""
+
+    def trial(pool: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor, float]:
+        started = now(device)
+        for _ in range(10):  # a queue of them, or the time is mostly Python's
+            y = pool(x)
+            (grad,) = torch.autograd.grad(y, x, y.detach())
+        return y, grad, now(device) - started
+
+    try:
+        for side in (7, 30):  # odd, then even; few values, so ties and all-negative windows abound
+            x = torch.randint(-4, 3, (batch, side, side, 64), device=device, dtype=dtype)
+            x = x.permute(0, 3, 1, 2).requires_grad_()
+            ours, theirs = trial(mask_pool, x), trial(nn.MaxPool2d(2), x)
+            if not (ours[0].equal(theirs[0]) and ours[1].equal(theirs[1])):
+                raise ValueError("its values are wrong")
+        if trial(mask_pool, x)[2] > trial(nn.MaxPool2d(2), x)[2]:  # again, now that both are built
+            raise ValueError("it is slower here")
+    except Exception as error:
+        note = f"The Triton max-pool is off ({brief(error)}); using PyTorch's."
+        say(note)
+        return note
+    KERNEL_PASSED.add((device, dtype))
+    return None
+
+
+# ---- The tuned net: Part 1's own, with faster equals swapped in for the length of a step ---------
+
+_Swaps = list[tuple[dict[str, Any], str, Any]]  # where, which key, and what to put there
+
+
+class PadTopLeft(torch.autograd.Function):
+    """`F.pad(x, (1, 0, 1, 0))`, but its gradient is a view where F.pad's is a pass over memory."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        return F.pad(x, (1, 0, 1, 0))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad[:, :, 1:, 1:]
+
+
+def _trimmed(conv: Conv, x: Tensor) -> Tensor:
+    """The pool drops an odd map's last row and column, so pad only the top and the left."""
+    if not (x.shape[2] % 2 and x.shape[3] % 2):
+        return Conv.forward(conv, x)
+    return F.conv2d(PadTopLeft.apply(x), conv.weight, conv.bias, groups=conv.groups)
+
+
+def _folded(stem: Stem, x: Tensor) -> Tensor:
+    """The whitening and the projection are one linear map, so skip the 12 channels between."""
+    with _autocast(x, on=False):
+        filters = torch.tensordot(stem.projection.weight, stem.filters, dims=1)
+    return F.conv2d(x, filters.to(x.dtype, memory_format=memory_format(stem.h)))
+
+
+def _hooked(*owners: Any) -> bool:
+    """Whether anyone but the FLOP counter hooks these modules or optimizers, or all modules."""
+    found = [item for owner in (*owners, nn.modules.module) for item in vars(owner).items()]
+    hooks = [hook for key, table in found if key.endswith("_hooks") for hook in table.values()]
+    watchers = {type(getattr(hook, "__self__", None)) for hook in hooks} - {ModuleTracker}
+    return bool(watchers) or any(key == "forward" for key, _ in found)
+
+
+def _swaps(net: nn.Module, tricks: set[str]) -> _Swaps:
+    """Each trick goes only where the layers are still as it needs them, and nobody is watching."""
+    swaps: _Swaps = []
+    for module in () if _hooked(*net.modules()) else net.modules():
+        conv, linear = getattr(module, "conv1", None), getattr(module, "projection", None)
+        if type(module) is Group and getattr(module, "pool", None) is plain_pool:
+            if "mask_pool" in tricks:
+                swaps.append((vars(module), "pool", best_pool))
+            if "trim" in tricks and type(conv) is Conv and conv.trim:
+                form = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode
+                if form == ((3, 3), (1, 1), (1, 1), (1, 1), "zeros"):
+                    swaps.append((vars(conv), "forward", functools.partial(_trimmed, conv)))
+        if "fold" in tricks and type(module) is Stem:
+            if type(linear) is nn.Linear and linear.bias is None:
+                swaps.append((vars(module), "_project", functools.partial(_folded, module)))
+    return swaps
+
+
+@contextlib.contextmanager
+def _swapped(swaps: _Swaps) -> Iterator[None]:
+    with contextlib.ExitStack() as undo:
+        for table, key, value in swaps:
+            if key in table:
+                undo.callback(table.update, {key: table[key]})
+            else:
+                undo.callback(table.pop, key)
+            table[key] = value
+        yield
+
+
+def _close(ours: Iterable[Tensor], plain: Iterable[Tensor], share: float) -> bool:
+    pairs = ((a.double(), b.double()) for a, b in zip(ours, plain, strict=True))
+    return all((a - b).norm() <= share * b.norm() + 1e-9 for a, b in pairs)
+
+
+def _check_swaps(net: nn.Module, tricks: set[str], images: Tensor, classes: int) -> None:
+    """Types cannot show that a class was edited in place. Numbers can, in fp64 even a small one."""
+    twin = copy.deepcopy(net).to(images.device).double()
+    for tensor in (*twin.parameters(), *(stem.filters for stem in _having(twin, "fit_whitening"))):
+        tensor.data += 0.1 * torch.randn_like(tensor)  # identities and zeros would hide an edit
+    targets = images.new_empty(len(images), classes).normal_().softmax(1)
+
+    def loss_and_gradients(swaps: _Swaps) -> list[Tensor]:
+        twin.zero_grad()
+        torch.manual_seed(torch.initial_seed())  # any dropout drops the same both times
+        with _swapped(swaps):
+            loss = loss_of(twin, images, targets, 0.0)[0]
+        loss.backward()
+        return [loss, *(p.grad for p in twin.parameters() if p.grad is not None)]
+
+    if not _close(loss_and_gradients(_swaps(twin, tricks)), loss_and_gradients([]), 1e-6):
+        raise ValueError("its loss or gradients differ from those of your edit")
+
+
+# ---- CUDA graphs: Python needs longer to launch a small step than the GPU needs to run it --------
+
+GRAPH_DEVICES = ("cuda",)
+_STOCK_TYPES = (SpeedyResNet, Stem, Group, Conv, BatchNorm, nn.Sequential, nn.Linear)
+_STOCK_FUNCTIONS = (plain_pool, F.gelu, F.silu)
+_STOCK_OPTIMIZERS = (torch.optim.SGD, Muon)
+_CHANGING = ("lr", "peak", "bias_learns", "rescaled_at")  # the loop's own; graphs allow for them
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # graphs share their memory only if they share a stream
+
+
+def _mend_failed_capture(device: torch.device, pool: Any) -> None:
+    """torch 2.11 leaves the generator and the allocator believing that the capture goes on."""
+    with contextlib.suppress(Exception):  # the allocator refuses if it needs no mending
+        generator = torch.cuda.default_generators[device.index]
+        generator.graphsafe_set_state(generator.clone_state())
+        torch._C._cuda_endAllocateToPool(device.index, pool)
+        torch._C._cuda_releasePool(device.index, pool)
+
+
+def cuda_graph(
+    step: Callable[..., Any], net: nn.Module, *inputs: Tensor, pool: Any = None
+) -> Callable[..., Any]:
+    """Record a step once, then replay it as a single launch. Its tensors keep their addresses."""
+    side, graph = _side_stream(inputs[0].device), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):  # this gives our stream back even if the capture fails
+        step(*inputs)  # lazy set-up must happen before the recording, on its stream
+        try:
+            with torch.cuda.graph(graph, pool=pool, stream=side):
+                outputs = step(*inputs)
+        except Exception:
+            _mend_failed_capture(inputs[0].device, pool)
+            raise
+    grads = [(p, p.grad) for p in net.parameters()]
+
+    def replay(*batch: Tensor) -> Any:
+        torch._foreach_copy_(inputs, batch)
+        graph.replay()
+        for p, grad in grads:  # each phase's graph has its own, and a callback may look
+            p.grad = grad
+        return outputs  # overwritten by the next replay
+
+    return replay
+
+
+def _noise_like(data: Data) -> Data:
+    rng = torch.Generator(data.train_images.device)
+    x, x_test = (torch.empty_like(t).random_(256, generator=rng) for t in data[0:4:2])
+    y, y_test = (torch.empty_like(t).random_(len(data.classes), generator=rng) for t in data[1:4:2])
+    return Data(x, y, x_test, y_test, data.classes, "noise")
+
+
+class Run(Loop):
+    """Part 1's loop with its step tuned, and a `warm_up` before `start`. Callbacks get this."""
+
+    def __init__(
+        self, net: nn.Module, data: Data, h: Hyp, dtype: torch.dtype, make_optimizer: Any = None
+    ) -> None:
+        super().__init__(net, data, hyp | h, dtype, make_optimizer)
+        self.phases = Counter(map(self.schedule.phase, range(self.schedule.steps)))
+        self.notes: list[str] = []  # fast paths that stepped aside
+        self._tricks = self._choose_tricks()
+        self.use(compiled=False)
+
+    def _note(self, message: str) -> None:
+        self.notes.append(message)
+        say(message)
+
+    def _choose_tricks(self) -> set[str]:
+        tricks = {key for key in ("trim", "fold", "mask_pool") if self.h[key]}
+        if self.device.type in ("cuda", "mps") and not self.h["trim_on_gpu"]:
+            tricks.discard("trim")
+        if not _swaps(self.net, tricks):
+            return set()
+        where = "cpu" if self.device.type == "mps" else self.device  # Apple's GPUs have no fp64
+        try:
+            for size in () if self.device.type == "meta" else {phase.size for phase in self.phases}:
+                shape = min(4, self.schedule.batch), self.data.train_images.shape[1], *size
+                images = torch.randn(shape, dtype=torch.float64, device=where)
+                _check_swaps(self.net, tricks, images, len(self.data.classes))
+        except Exception as error:
+            self._note(f"The tuned net is off ({brief(error)}); using Part 1's.")
+            return set()
+        return tricks
+
+    def use(self, compiled: bool, graphed: bool = False) -> None:
+        """Make new optimizers, and choose between the eager step and the compiled one."""
+        fuse: Any = functools.partial(torch.compile, dynamic=False) if compiled else lambda f: f
+        self.compiled, self.loss_of = compiled, fuse(loss_of)
+        self.graphs: dict[Phase, Callable[..., Any]] = {}
+        self._make_optimizers(fused=compiled or graphed)
+        for muon in self.muons:
+            muon.update = fuse(muon_update)
+        # A graph would freeze a rate that is a number, so in the step a tensor stands in for it.
+        stock = (compiled or graphed) and not self._own_optimizer()
+        groups = self.groups if stock else []
+        self._rates = [(group, "lr", torch.zeros((), device=self.device)) for group in groups]
+
+    def learn(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        for group, _, rate in self._rates:
+            rate.fill_(group["lr"])
+        if self.graphs and self._frozen() != self._recorded:
+            self._note("CUDA graphs are off from here: Python changed the net or a setting.")
+            self.graphs.clear()
+        phase = self.schedule.phase(self.step)._replace(batch=len(images), size=images.shape[2:])
+        if phase not in self.graphs:
+            return self._tuned_step(images, targets)
+        totals, error = self.graphs[phase](images, targets)
+        return totals.clone(), error.clone()
+
+    def _tuned_step(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        with _swapped(_swaps(self.net, self._tricks) + self._rates):
+            return super().learn(images, targets)
+
+    def test(self, **overrides: Any) -> tuple[Tensor, Tensor]:
+        """It leaves each layer in its mode. Only the pool is swapped, so `predict` is its equal."""
+        modes: _Swaps = [(vars(module), "training", False) for module in self.net.modules()]
+        with _swapped(modes + _swaps(self.net, self._tricks & {"mask_pool"})):
+            return super().test(**overrides)
+
+    def noise(self) -> Iterator[tuple[Phase, Tensor, Tensor]]:
+        """Enter each phase in turn, with a batch of noise in its shapes."""
+        channels, classes = self.data.train_images.shape[1], len(self.data.classes)
+        for phase in self.phases:
+            self.enter(phase)
+            images = torch.randn(phase.batch, channels, *phase.size, device=self.device)
+            targets = torch.randn(phase.batch, classes, device=self.device).softmax(1)
+            yield phase, images.to(self.dtype, memory_format=memory_format(self.h)), targets
+
+    def warm_up(self, compile: bool = False) -> None:
+        """Load every kernel, count the FLOPs, compile and record, all on noise; then undo it."""
+        initial = copy.deepcopy(self.net.state_dict())
+        if self.device.type == "cuda" and "mask_pool" in self._tricks:
+            self.notes += filter(None, [check_pool_kernel(self.device, self.dtype)])
+        self._rehearse()
+        self.flops, self.compile_seconds = 0, 0.0
+        for phase, images, targets in self.noise():  # apart, as the counter splits some operations
+            with FlopCounterMode(display=False) as counter:
+                self.learn(images, targets)
+            self.flops += counter.get_total_flops() * self.phases[phase]
+        if self.device.type == "cuda":  # after cuDNN's trials, and before the graphs take memory
+            torch.cuda.reset_peak_memory_stats(self.device)
+        if compile:
+            started = now(self.device)
+            self.compile()
+            self.compile_seconds = now(self.device) - started
+        else:
+            self._record()
+        if self.compiled or self.graphs:
+            self._rehearse()
+        self.net.load_state_dict(initial)  # in place, as the graphs need
+        if not self.graphs:
+            return self.use(self.compiled)
+        for tensor in self._optimizer_state():
+            tensor.zero_()
+        for group in self.groups:
+            group["lr"] = group["peak"]
+        for muon in self.muons:
+            muon.rescaled_at = 0
+
+    def _rehearse(self) -> None:
+        """The real loop on a set of noise: its first step, and the last of each phase."""
+        if self.device.type == "meta":
+            return
+        twin = copy.copy(self)  # it shares the net, the optimizers and the graphs
+        twin.data = _noise_like(self.data)
+        twin.ema = LookaheadEMA(self.net)
+        twin.start(torch.initial_seed())
+        lasts = {self.schedule.phase(step): step for step in range(self.schedule.steps)}
+        for twin.step in sorted({0, *lasts.values()}):
+            next(twin.epoch())
+        if self.device.type == "cuda":  # evaluation has shapes of its own for cuDNN to meet
+            twin.test()
+
+    def compile(self) -> None:
+        """Fuse each phase's step. Dynamo keeps the kernels, so a battery compiles only once."""
+        try:
+            self.use(compiled=True)
+            with torch._dynamo.config.patch(recompile_limit=256):
+                for _, images, targets in self.noise():
+                    self.learn(images, targets)
+        except Exception as error:
+            self._note(f"--compile failed ({brief(error)}); running without it.")
+            self.use(compiled=False)
+        self._record()
+
+    def _record(self) -> None:
+        """A graph for each phase, in one pool of memory. Each must replay as the step runs."""
+        if self.device.type not in GRAPH_DEVICES or not self.h["graphs"] or self._needs_python():
+            return
+        try:
+            self.use(self.compiled, graphed=True)
+            gc.collect()  # an old graph that is collected during a capture spoils it
+            pool = torch.cuda.graph_pool_handle()
+            for phase, *batch in self.noise():
+                self.graphs[phase] = cuda_graph(self._tuned_step, self.net, *batch, pool=pool)
+            self._recorded = self._frozen()
+            late = copy.copy(self)  # another step, rate and batch show what else a graph froze
+            late.step = self.schedule.steps - 1
+            for group, _, rate in self._rates:
+                rate.fill_(group["peak"])
+            for phase, *batch in self.noise():
+                replayed = self._effects(self.graphs[phase], *batch)
+                if not _close(replayed, self._effects(late._tuned_step, *batch), 0.05):
+                    raise ValueError("a replay differs from the plain step")
+        except Exception as error:
+            self._note(f"CUDA graphs are off ({brief(error)}); launching each step from Python.")
+            self.use(self.compiled)
+
+    def _effects(self, step: Callable[..., Any], *batch: Tensor) -> list[Tensor]:
+        """What a step returns, and how it moves each weight and momentum. It is then undone."""
+        state = [*self.net.state_dict().values(), *self._optimizer_state()]
+        before = [tensor.clone() for tensor in state]
+        torch.manual_seed(torch.initial_seed())  # any dropout drops the same each time
+        effects = [*map(torch.clone, step(*batch)), *map(torch.sub, state, before)]
+        for tensor, old in zip(state, before, strict=True):
+            tensor.copy_(old)
+        return effects
+
+    def _optimizer_state(self) -> list[Tensor]:
+        values = (v for o in self.optimizers for state in o.state.values() for v in state.values())
+        return list(filter(torch.is_tensor, values))
+
+    def _own_optimizer(self) -> bool:
+        foreign = any(type(optimizer) not in _STOCK_OPTIMIZERS for optimizer in self.optimizers)
+        return foreign or self.make_optimizer is not None
+
+    def _needs_python(self) -> bool:
+        """A replay runs no Python, so code that is not ours keeps the eager step."""
+        modules, weights = list(self.net.modules()), self.net.parameters()
+        functions = [value for m in modules for value in vars(m).values() if callable(value)]
+        return (
+            self._own_optimizer()
+            or any(type(module) not in _STOCK_TYPES for module in modules)
+            or any(function not in _STOCK_FUNCTIONS for function in functions)
+            or any(w._backward_hooks or w._post_accumulate_grad_hooks for w in weights)
+            or _hooked(*modules, *self.optimizers)
+        )
+
+    def _frozen(self) -> list[Any]:
+        """What a graph takes as fixed and a callback might change: layers, settings, addresses."""
+        tables = [self.h, *self.groups, *map(vars, [*self.net.modules(), *self.optimizers])]
+        values = [(id(v), v) for table in tables for k, v in table.items() if k not in _CHANGING]
+        tensors = [*self.net.parameters(), *self.net.buffers(), *self._optimizer_state()]
+        addresses = [(t.data_ptr(), t.requires_grad) for t in tensors]
+        return [values, addresses, self.loss_of, self._needs_python()]
+
+
+# PART 3. DATA IN, RESULTS OUT =====================================================================
+# Checks, readers, the download, `train` and the command line. Nothing here changes how it learns.
+
+import argparse
+import ast
+import difflib
+import http.client
+import io
+import json
+import linecache
+import os
+import pickle
+import platform
+import re
+import statistics
+import subprocess
+import tarfile
+import unicodedata
+import urllib.error
+import urllib.request
+import zipfile
+from collections import defaultdict
+from collections.abc import Collection
+from pathlib import Path, PurePath
+from typing import IO, NoReturn
+
+import numpy as np
+from filelock import FileLock
+from numpy.lib import format as npy
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+# ---- Checking settings. A key that you add to `hyp` has no limits until you list it here ---------
+
 CHOICES: dict[str, tuple[Any, ...]] = {"activation": ("gelu", "silu"), "tta": (1, 2, 6)}
 ABOVE_ZERO = """epochs batch_size subset sample_share start_scale width widen_second widen_third
     whiten_eps logit_scale bn_momentum lr bias_lr ema_every tta_share""".split()
 UP_TO_ONE = """validation subset sample_share contrast start_scale grow_until bn_momentum momentum
     label_smoothing warmup decay_until final_lr_ratio muon_momentum ema_decay
     tta_share""".split()
+_WHOLE = """batch_size full_epochs translate cutmix width whiten_images stem_bias_steps ema_every
+    tta""".split()
+_NOT_NEGATIVE = """cutmix_epochs brightness loss_scale weight_decay muon_lr ema_epochs
+    ema_warmup""".split()
 
 
 class BadInput(ValueError):
@@ -168,33 +1347,44 @@ def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
+def _checked(key: str, value: Any) -> Any:
+    """`value` in its setting's type. A 1 and a 1.0 mean the same, as a default too."""
+    kind = type(hyp[key])
+    number = key in ABOVE_ZERO + UP_TO_ONE + _WHOLE + _NOT_NEGATIVE and kind in (int, float)
+    if number:  # one of ours, whose type does not hang on how its default is written
+        kind = int if key in _WHOLE and hyp[key] % 1 == 0 else float
+    value = value.item() if isinstance(value, np.generic) else value
+    kinds = {kind, type(value)}
+    if kinds == {tuple, list} or (kinds == {int, float} and value % 1 == 0):
+        value = kind(value)
+    own_fraction = not number and kinds == {int, float}
+    if type(value) is not kind and hyp[key] is not None and not own_fraction:
+        want = f"of type {kind.__name__}"
+    elif key in CHOICES and value not in CHOICES[key]:
+        want = f"one of {CHOICES[key]}"
+    elif key in ABOVE_ZERO and not value > 0:
+        want = "above 0"
+    elif key in UP_TO_ONE and value > 1:
+        want = "at most 1"
+    elif number and not min(0, hyp[key]) <= value < 2**31:
+        want = "finite and not negative"
+    else:
+        return value
+    raise BadInput(f"{flag(key)} must be {want}, not {value!r}")
+
+
 def settings(recipe: str = "speedy", **overrides: Any) -> Hyp:
     """`hyp`, then the recipe, then the overrides, each value checked."""
     if recipe not in RECIPES:
         raise BadInput(f"--recipe must be {' or '.join(RECIPES)}, not {recipe!r}")
     h = hyp | RECIPES[recipe] | overrides
-    for key, value in h.items():
-        if key not in hyp:
-            guess = difflib.get_close_matches(key, hyp, n=1, cutoff=0)[0]
-            raise BadInput(f"there is no setting {key!r}; did you mean {guess!r}?")
-        kind = type(hyp[key])
-        value = value.item() if isinstance(value, np.generic) else value
-        h[key] = value = float(value) if kind is float and type(value) is int else value
-        if type(value) is not kind:
-            want = f"of type {kind.__name__}"
-        elif key in CHOICES and value not in CHOICES[key]:
-            want = f"one of {CHOICES[key]}"
-        elif key in ABOVE_ZERO and not value > 0:
-            want = "above 0"
-        elif key in UP_TO_ONE and value > 1:
-            want = "at most 1"
-        elif kind in (int, float) and not 0 <= value < 2**31:
-            want = "finite and not negative"
-        else:
-            continue
-        raise BadInput(f"{flag(key)} must be {want}, not {value!r}")
-    return h
+    for key in h.keys() - hyp.keys():
+        guess = difflib.get_close_matches(key, hyp, n=1, cutoff=0)[0]
+        raise BadInput(f"there is no setting {key!r}; did you mean {guess!r}?")
+    return {key: _checked(key, value) for key, value in h.items()}
 
+
+# ---- The device, and progress --------------------------------------------------------------------
 
 PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 
@@ -231,16 +1421,16 @@ def prepare(device: torch.device) -> str:
     return torch.cuda.get_device_name(device)
 
 
-def memory_format(h: Hyp) -> torch.memory_format:
-    return torch.channels_last if h["channels_last"] else torch.contiguous_format
-
-
-def brief(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
-
-
-def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+@functools.cache
+def _warn_of_idle_gpu() -> None:
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # on purpose
+    cuda = torch.version.cuda
+    cause = f"needs a driver for CUDA {cuda}" if cuda else "has no CUDA"
+    way_out = "install a build that suits the driver, from pytorch.org"
+    with contextlib.suppress(OSError, subprocess.SubprocessError):  # then there is no driver
+        cards = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10).stdout
+        if re.search(b"GPU 0|mismatch", cards) and not hidden:
+            say(f"Training on the CPU, not on the NVIDIA card: this PyTorch {cause}; {way_out}.")
 
 
 def progress(label: str, done: float, total: float, started: float) -> None:
@@ -260,29 +1450,10 @@ def counted(items: Collection[Any], label: str) -> Iterator[Any]:
             progress(label, done, len(items), started)
 
 
-# ==================================================================================================
-# 2. Data: from files to uint8 tensors. To learn how training is done, read `Data` and skip to 3.
-# ==================================================================================================
-
-
-class Data(NamedTuple):
-    train_images: Tensor  # (N, C, H, W) uint8, stored channels-last
-    train_labels: Tensor  # (N,) int64
-    test_images: Tensor
-    test_labels: Tensor
-    classes: list[str]
-    name: str
-
-    def to(self, device: torch.device) -> Data:
-        x, y, x_test, y_test = (tensor.to(device) for tensor in self[:4])
-        return Data(x, y, x_test, y_test, self.classes, self.name)
-
-
-# ---- From arrays ---------------------------------------------------------------------------------
+# ---- Data from arrays ----------------------------------------------------------------------------
 
 Size = tuple[int, ...] | None  # (H, W) to resize to
 MAX_IMAGES, MAX_SIDE = 5_000_000, 1024
-SMALLEST = 9  # pixels a side: the whitening takes one, and three pools halve the rest
 
 
 @contextlib.contextmanager
@@ -363,30 +1534,6 @@ def as_labels(array: Any) -> Any:
     return array.astype(np.int64)
 
 
-def by_content(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, str]:
-    """The set in an order that its files' order cannot change, and its fingerprint."""
-    pairs = zip(images.permute(0, 2, 3, 1).contiguous().numpy(), labels.tolist(), strict=True)
-    keys = [hashlib.sha256(image).digest() + b"%d" % label for image, label in pairs]
-    order = sorted(range(len(keys)), key=keys.__getitem__)
-    fingerprint = hashlib.sha256(b"".join(keys[i] for i in order)).hexdigest()[:16]
-    return images[torch.tensor(order)], labels[torch.tensor(order)], fingerprint
-
-
-def stratified(labels: Tensor, share: float) -> Tensor:
-    """A mask of `share` of each class. Its seed is fixed, so every run gets the same images."""
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    order = order[labels[order].argsort(stable=True)]  # shuffled within each class
-    mask = torch.zeros(len(labels), dtype=torch.bool)
-    for members in order.split(labels.bincount().tolist()):
-        mask[members[: max(1, round(share * len(members)))]] = True
-    return mask
-
-
-def hold_out(images: Tensor, labels: Tensor, share: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    held = stratified(labels, share) & (labels.bincount() > 1)[labels]  # a lone image trains
-    return images[~held], labels[~held], images[held], labels[held]
-
-
 def natural(name: object) -> tuple[int, str]:
     return (int(str(name)) if str(name).isdecimal() else -1, str(name))  # class 10 comes after 9
 
@@ -425,7 +1572,7 @@ def make_data(
     return Data(*hold_out(*by_content(images[0], labels[0])[:2], 0.1), names, name)
 
 
-# ---- From files: a reader for each format --------------------------------------------------------
+# ---- Data from files: a reader for each format ---------------------------------------------------
 
 Files = dict[PurePath, Callable[[], IO[bytes]]]  # how to open each file of a folder, tar or zip
 SPLITS = {"train": "train(ing)?", "test": "test(ing)?", "val": "val(id|idation)?"}
@@ -767,7 +1914,8 @@ def find_cifar10(size: Size) -> Data:
             for name, md5 in ARCHIVES.items():
                 if ours.exists():
                     break
-                say(f"Downloading {(url := mirror.rstrip('/') + '/' + name)} to {cache}")
+                url = f"{mirror.rstrip('/')}/{name}"
+                say(f"Downloading {url} to {cache}")
                 try:
                     download(url, part := cache / f"{name}.part", md5)
                 except urllib.error.HTTPError as error:  # a mirror may have only the other version
@@ -830,571 +1978,20 @@ def load_data(path: str | Path | None = None, image_size: int | tuple[int, ...] 
 
 
 def select(data: Data, h: Hyp) -> tuple[Data, str]:
-    """What a run sees, and its fingerprint. A validation split takes the test set's place."""
-    images, labels, fingerprint = by_content(data.train_images, data.train_labels)
-    test_images, test_labels = data.test_images, data.test_labels
-    if h["validation"]:
-        images, labels, test_images, test_labels = hold_out(images, labels, h["validation"])
-    if h["subset"] < 1 and len(labels):
-        kept = stratified(labels, h["subset"])
-        images, labels = images[kept], labels[kept]
-    if len(labels) < 2 or not len(test_labels):
+    """What a run sees, and its fingerprint."""
+    data, fingerprint = _split(data, h)
+    if len(data.train_labels) < 2 or not len(data.test_labels):
         raise BadInput("too few images to train and score; add some, or lower --validation")
-    fingerprint += by_content(test_images, test_labels)[2]
-    return Data(images, labels, test_images, test_labels, data.classes, data.name), fingerprint
+    return data, fingerprint + by_content(data.test_images, data.test_labels)[2]
 
 
-# ==================================================================================================
-# 3. Augmentation. An epoch is planned as small tables of coordinates, and a batch is one gather.
-# ==================================================================================================
+def _as_data(data: Any) -> Data:
+    if getattr(data, "_fields", None) == Data._fields:  # a cell that runs again makes a new class
+        return Data(*data)
+    return make_data(*data) if isinstance(data, tuple | list) else load_data(data)
 
 
-class Scale(NamedTuple):
-    """Each channel's mean and deviation over the training set, (C,) in units of 0-255."""
-
-    mean: Tensor
-    std: Tensor
-
-    @staticmethod
-    def of(images: Tensor) -> Scale:
-        parts = images.split(max(1, 2**23 // images[0].numel()))  # never the whole set as floats
-        pixels = images.numel() // images.shape[1]
-        mean = torch.stack([p.float().sum((0, 2, 3)) for p in parts]).sum(0) / pixels
-        squares = [(p - mean[:, None, None]).square().sum((0, 2, 3)) for p in parts]
-        return Scale(mean, (torch.stack(squares).sum(0) / pixels).sqrt().clamp(min=1))
-
-    def __call__(self, images: Tensor) -> Tensor:
-        return (images - self.mean[:, None, None]) / self.std[:, None, None]
-
-
-def crop_coordinates(shifts: Tensor, size: int) -> Tensor:
-    """(n,) shifts -> (n, size) source coordinates. Reflecting them saves padding the set."""
-    wanted = shifts[:, None] + torch.arange(size, device=shifts.device)
-    return size - 1 - (size - 1 - wanted.abs()).abs()
-
-
-def span(starts: Tensor, length: int, size: int) -> Tensor:
-    """(n,) starts -> (n, size), true for `length` places from each start: one side of a square."""
-    offset = torch.arange(size, device=starts.device) - starts[:, None]
-    return (offset >= 0) & (offset < length)
-
-
-def hard_examples(error: Tensor, count: int, rng: torch.Generator | None) -> Tensor:
-    """[fast] Draw `count` images without replacement, each in proportion to its last error.
-
-    Every image waits an exponential time at its own rate, and the first to arrive are taken. The
-    0.02 brings the easiest back now and then, in case the net has forgotten them.
-    """
-    arrival = torch.empty_like(error).exponential_(generator=rng) / (error + 0.02)
-    return arrival.topk(count, largest=False).indices
-
-
-class Loader:
-    """Augmented batches from uint8 images that stay on the device."""
-
-    def __init__(self, data: Data, h: Hyp, scale: Scale, rng: torch.Generator | None) -> None:
-        self.data, self.h, self.scale, self.rng = data, h, scale, rng
-        self.device, count = data.train_labels.device, len(data.train_labels)
-        self.pixels = data.train_images.permute(0, 2, 3, 1).flatten(0, 2)  # (N * H * W, C), a view
-        self.flipped = self.integers(0, 1, count).bool()  # how each image was last shown
-        self.error = torch.ones(count, device=self.device)  # how wrong the net last was about it
-
-    def integers(self, low: int, high: int, count: int) -> Tensor:
-        return torch.randint(low, high + 1, (count,), device=self.device, generator=self.rng)
-
-    def uniform(self, reach: float, count: int) -> Tensor:
-        values = torch.empty(count, 1, 1, 1, device=self.device)
-        return values.uniform_(-reach, reach, generator=self.rng)
-
-    def draw(self, count: int, hard: bool) -> Tensor:
-        """Which images an epoch sees, in a random order."""
-        among = count if hard else len(self.error)
-        order = torch.randperm(among, device=self.device, generator=self.rng)
-        return hard_examples(self.error, count, self.rng)[order] if hard else order[:count]
-
-    def flips(self, ids: Tensor) -> Tensor:
-        if not self.h["alternate_mirror"]:
-            return self.integers(0, 1, len(ids)).bool()
-        self.flipped[ids] = ~self.flipped[ids]  # [fast] two showings are sure to cover both sides
-        return self.flipped[ids]
-
-    def batches(self, ids: Tensor, batch: int, cutmix: int) -> Iterator[tuple[Tensor, ...]]:
-        """Yield ids (B,), scaled fp32 images (B, C, H, W) and soft labels (B, classes)."""
-        h, n, (height, width) = self.h, len(ids), self.data.train_images.shape[2:]
-        reach, side = (min(pixels, height - 1, width - 1) for pixels in (h["translate"], cutmix))
-        rows = crop_coordinates(self.integers(-reach, reach, n), height)  # (n, H)
-        cols = crop_coordinates(self.integers(-reach, reach, n), width)  # (n, W)
-        if h["mirror"]:
-            cols = torch.where(self.flips(ids)[:, None], cols.flip(1), cols)
-        rows = (ids[:, None] * height + rows) * width  # where each row starts in `self.pixels`
-        cut_rows = span(self.integers(0, height - side, n), side, height)
-        cut_cols = span(self.integers(0, width - side, n), side, width)
-        # Scaling, brightness and contrast are together one multiply-add: (n, 1, 1, C) each.
-        gain = (1 + self.uniform(h["contrast"], n)) / self.scale.std
-        offset = (self.uniform(h["brightness"], n) * self.scale.std - self.scale.mean) * gain
-        labels = self.data.train_labels[ids]
-
-        for b in (slice(start, start + batch) for start in range(0, n, batch)):
-            source = rows[b, :, None] + cols[b, None, :]  # (B, H, W)
-            targets = F.one_hot(labels[b], len(self.data.classes)).float()
-            if side:  # CutMix: the square, and its share of the label, come from the image before
-                square = cut_rows[b, :, None] & cut_cols[b, None, :]
-                source = torch.where(square, source.roll(1, 0), source)
-                targets = targets.lerp(targets.roll(1, 0), side**2 / (height * width))
-            images = torch.addcmul(offset[b], self.pixels[source], gain[b])  # (B, H, W, C)
-            yield ids[b], images.permute(0, 3, 1, 2), targets
-
-
-def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
-    """[fast] Progressive resizing: coarse shapes come first, and small images show them."""
-    return images if images.shape[2:] == size else F.interpolate(images, size, mode="bilinear")
-
-
-# ==================================================================================================
-# 4. The network, after the max-pool that it uses.
-#
-# PyTorch's max-pool saves an int64 index for each window, as many bytes as its whole fp16 input.
-# One byte naming the winning corner is enough. As in PyTorch, NaN or the first of equals wins.
-# ==================================================================================================
-
-
-def pool_kernel(
-    big: tl.tensor, small: tl.tensor, mask: tl.tensor,  # (B, H, W, C), then (B, H/2, W/2, C) twice
-    count: tl.tensor, H: tl.tensor, W: tl.tensor,
-    C: tl.constexpr, BACKWARD: tl.constexpr, BLOCK: tl.constexpr,
-) -> None:  # fmt: skip
-    """Triton: pool `big` into `small`, or tile the gradient `small` through the mask into `big`."""
-    i = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    live = i < count
-    row, col = i // C // (W // 2), i // C % (W // 2)  # rows count on through the batch
-    window = big + ((row // (H // 2) * H + row % (H // 2) * 2) * W + col * 2) * C + i % C
-    if BACKWARD:
-        grad, winner = tl.load(small + i, live), tl.load(mask + i, live)
-        for k in tl.static_range(4):
-            tl.store(window + (k // 2 * W + k % 2) * C, tl.where(winner == k, grad, 0.0), live)
-    else:
-        best, winner = tl.load(window, live), tl.zeros((BLOCK,), tl.uint8)
-        for k in tl.static_range(1, 4):
-            value = tl.load(window + (k // 2 * W + k % 2) * C, live)
-            wins = (value > best) | (value != value)
-            best, winner = tl.where(wins, value, best), tl.where(wins, k, winner)
-        tl.store(small + i, best, live)
-        tl.store(mask + i, winner, live)
-
-
-@functools.cache
-def jitted_pool_kernel() -> Any:
-    return triton.jit(pool_kernel)  # not a decorator: this fails where the source cannot be read
-
-
-def launch_pool(big: Tensor, small: Tensor, mask: Tensor, backward: bool) -> None:
-    count, block = small.numel(), 1024  # 8 values a thread: 16-byte loads in fp16
-    kernel = jitted_pool_kernel()[(math.ceil(count / block),)]
-    kernel(big, small, mask, count, *big.shape[1:], backward, block)
-
-
-class MaskPool(torch.autograd.Function):
-    """2x2 max-pool of (B, H, W, C): by the kernel, or in operations that Inductor can fuse."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        ctx.shape = batch, height, width, channels = x.shape
-        mask = x.new_empty(batch, height // 2, width // 2, channels, dtype=torch.uint8)
-        if torch.compiler.is_compiling():
-            corners = [x[:, i : height - 1 + i : 2, j : width - 1 + j : 2] for i, j in CORNERS]
-            best, mask = corners[0], torch.zeros_like(mask)
-            for k, value in enumerate(corners[1:], 1):
-                wins = (value > best) | value.isnan()
-                best, mask = torch.where(wins, value, best), torch.where(wins, k, mask)
-        else:
-            best = torch.empty_like(mask, dtype=x.dtype)
-            launch_pool(x.contiguous(), best, mask, backward=False)
-        ctx.save_for_backward(mask)
-        ctx.compiled = torch.compiler.is_compiling()
-        return best
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        (mask,), (batch, height, width, channels) = ctx.saved_tensors, ctx.shape
-        if ctx.compiled:  # tiles are (B, H/2, 2, W/2, 2, C)
-            corner = torch.arange(4, dtype=torch.uint8, device=grad.device).view(2, 1, 2, 1)
-            tiles = torch.where(mask[:, :, None, :, None] == corner, grad[:, :, None, :, None], 0)
-            even = tiles.reshape(batch, height // 2 * 2, width // 2 * 2, channels)
-            return F.pad(even, (0, 0, 0, width % 2, 0, height % 2))
-        big = grad.new_zeros(ctx.shape) if height % 2 or width % 2 else grad.new_empty(ctx.shape)
-        launch_pool(big, grad.contiguous(), mask, backward=True)
-        return big
-
-
-CORNERS = ((0, 0), (0, 1), (1, 0), (1, 1))
-KERNEL_PASSED: set[tuple[torch.device, torch.dtype]] = set()  # filled by `check_pool_kernel`
-
-
-def plain_pool(x: Tensor) -> Tensor:
-    return F.max_pool2d(x, 2)
-
-
-def mask_pool(x: Tensor) -> Tensor:
-    return MaskPool.apply(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
-
-
-def best_pool(x: Tensor) -> Tensor:
-    if torch.compiler.is_compiling():
-        return mask_pool(x)
-    passed = (x.device, x.dtype) in KERNEL_PASSED and x.numel() < 2**31  # it counts in int32
-    return mask_pool(x) if passed else plain_pool(x)
-
-
-def now(device: torch.device) -> float:
-    """The time once the device has finished all that it was given."""
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
-    return time.perf_counter()
-
-
-@functools.cache
-def check_pool_kernel(device: torch.device, dtype: torch.dtype, batch: int = 512) -> str | None:
-    """Allow the kernel if it equals PyTorch's pool on this device and is faster, or say why not."""
-
-    def trial(pool: Callable[[Tensor], Tensor], x: Tensor) -> tuple[Tensor, Tensor, float]:
-        started = now(device)
-        y = pool(x)
-        return y, torch.autograd.grad(y, x, y.detach())[0], now(device) - started
-
-    try:
-        for side in (7, 30):  # odd, then even; few values, so ties and all-negative windows abound
-            x = torch.randint(-4, 3, (batch, side, side, 64), device=device, dtype=dtype)
-            x = x.permute(0, 3, 1, 2).requires_grad_()
-            ours, theirs = ([trial(pool, x) for _ in range(4)] for pool in (mask_pool, plain_pool))
-            if not (ours[0][0].equal(theirs[0][0]) and ours[0][1].equal(theirs[0][1])):
-                raise ValueError("its values are wrong")
-        if min(t[2] for t in ours) > min(t[2] for t in theirs):
-            raise ValueError("it is slower here")
-    except Exception as error:
-        say(note := f"The Triton max-pool is off ({brief(error)}); using PyTorch's.")
-        return note
-    KERNEL_PASSED.add((device, dtype))
-    return None
-
-
-def whitening_filters(images: Tensor, scale: Scale, eps: float, centre: bool) -> Tensor:
-    """(4C, C, 2, 2) filters whose outputs are uncorrelated and of about unit variance.
-
-    Neighbouring pixels are nearly equal, so a few directions hold almost all of a patch's variance,
-    and gradient descent would crawl along the rest.
-    """
-    sums, products = [], []
-    for part in images.split(max(1, 2**21 // images[0].numel())):
-        windows = scale(part).unfold(2, 2, 1).unfold(3, 2, 1)  # (n, C, H-1, W-1, 2, 2)
-        patches = windows.permute(0, 1, 4, 5, 2, 3).flatten(1, 3).flatten(2)  # (n, 4C, positions)
-        sums.append(patches.mean(2).sum(0))
-        products.append((patches @ patches.mT).sum(0) / patches.shape[2])
-    # One covariance for the whole set. It is tiny, so the CPU takes it: not every GPU has `eigh`.
-    mean, moments = (torch.stack(s).cpu().double().sum(0) / len(images) for s in (sums, products))
-    values, vectors = torch.linalg.eigh(moments - mean.outer(mean) if centre else moments)
-    return (vectors / (values.clamp(min=0) + eps).sqrt()).T.reshape(len(mean), -1, 2, 2).float()
-
-
-class Stem(nn.Module):
-    """Frozen whitening, then a learnt projection or [fast] both signs and a bias; then GELU."""
-
-    filters: Tensor
-    bias_learns = True  # a flag, because torch.compile can miss a change of `requires_grad`
-
-    def __init__(self, h: Hyp, channels: int) -> None:
-        super().__init__()
-        self.h, patch = h, 4 * channels
-        self.outputs = 2 * patch if h["both_signs"] else max(1, h["width"] // 2)
-        self.register_buffer("filters", torch.eye(patch).view(patch, channels, 2, 2))
-        if h["both_signs"]:
-            self.bias = nn.Parameter(torch.empty(self.outputs).uniform_(-1, 1) / math.sqrt(patch))
-        else:
-            self.projection = nn.Linear(patch, self.outputs, bias=False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.h["both_signs"]:  # GELU all but drops what is negative; its twin carries it
-            bias = self.bias if self.bias_learns else self.bias.detach()
-            x = F.conv2d(x, torch.cat([self.filters, -self.filters]).to(x), bias.to(x))
-        elif self.h["fold"]:  # two linear maps are one, and the 12-channel map is never written
-            folded = torch.tensordot(self.projection.weight, self.filters, dims=1)
-            x = F.conv2d(x, folded.to(x.dtype, memory_format=memory_format(self.h)))
-        else:
-            x = F.conv2d(
-                F.conv2d(x, self.filters.to(x)), self.projection.weight[..., None, None].to(x)
-            )
-        return F.gelu(x)
-
-
-class PadTopLeft(torch.autograd.Function):
-    """`F.pad(x, (1, 0, 1, 0))`, but its gradient is a view where F.pad's is a pass over memory."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
-        return F.pad(x, (1, 0, 1, 0))
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return grad[:, :, 1:, 1:]
-
-
-class Conv(nn.Conv2d):
-    """3x3. The weight stays fp32, so that small updates count, and is cast for each use."""
-
-    def __init__(self, h: Hyp, inputs: int, outputs: int, pooled: bool) -> None:
-        super().__init__(inputs, outputs, 3, bias=False)
-        self.trim = pooled and h["trim"]
-        if h["dirac"]:
-            nn.init.dirac_(self.weight.data[:inputs])
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.trim and x.shape[2] % 2 and x.shape[3] % 2:
-            # The pool drops an odd map's last row and column, so pad only the top and the left.
-            return F.conv2d(PadTopLeft.apply(x), self.weight.to(x))
-        return F.conv2d(x, self.weight.to(x), padding=1)
-
-
-class BatchNorm(nn.BatchNorm2d):
-    """In fp32, where an eps of 1e-12 is not zero. The scale is frozen, as cuDNN needs one."""
-
-    def __init__(self, h: Hyp, channels: int) -> None:
-        super().__init__(channels, eps=1e-12, momentum=h["bn_momentum"])
-        self.weight.requires_grad = False
-
-
-class Group(nn.Module):
-    """Convolve, halve the map, convolve. Pooling first leaves BatchNorm a quarter of the work."""
-
-    def __init__(self, h: Hyp, inputs: int, outputs: int) -> None:
-        super().__init__()
-        self.conv1, self.norm1 = Conv(h, inputs, outputs, pooled=True), BatchNorm(h, outputs)
-        self.conv2, self.norm2 = Conv(h, outputs, outputs, pooled=False), BatchNorm(h, outputs)
-        self.pool = best_pool if h["mask_pool"] else plain_pool
-        self.activation, self.residual = getattr(F, h["activation"]), h["residual"]
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.activation(self.norm1(self.pool(self.conv1(x))))
-        y = self.activation(self.norm2(self.conv2(x)))
-        return x + y if self.residual else y
-
-
-class SpeedyResNet(nn.Module):
-    """Scaled images, in any precision, to fp32 logits. Shapes are those of `speedy` on CIFAR-10."""
-
-    def __init__(self, h: Hyp, channels: int = 3, classes: int = 10) -> None:
-        super().__init__()
-        a, b, c = (math.ceil(h["width"] * k) for k in (1, h["widen_second"], h["widen_third"]))
-        self.stem = Stem(h, channels)  # (B, 32, 31, 31)
-        self.groups = nn.Sequential(
-            Group(h, self.stem.outputs, a),  # (B, 64, 15, 15)
-            Group(h, a, b),  # (B, 256, 7, 7)
-            Group(h, b, c),  # (B, 512, 3, 3)
-        )
-        self.head = nn.Linear(c, classes, bias=False)
-        self.logit_scale = h["logit_scale"] / (c if h["unit_head"] else 1)
-        if h["unit_head"]:
-            nn.init.normal_(self.head.weight)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.groups(self.stem(x))
-        # The maximum over the map, taken so that its gradient is channels-last too: (B, 512).
-        x = x.permute(0, 2, 3, 1).flatten(1, 2).max(1).values
-        return self.head(x.to(self.head.weight.dtype)) * self.logit_scale
-
-    @torch.no_grad()
-    def normalise_rows(self) -> None:
-        """p-norm weight normalisation: the rows may turn, but not grow or shrink."""
-        for layer, p in ((getattr(self.stem, "projection", None), 2.2), (self.head, 5)):
-            if layer is not None:
-                layer.weight.div_(layer.weight.norm(p, dim=1, keepdim=True))
-
-
-def forward(net: nn.Module, x: Tensor) -> Tensor:
-    """fp32 logits. SpeedyResNet casts its own weights; any other model runs under autocast."""
-    if isinstance(net, SpeedyResNet) or x.dtype == torch.float32:
-        return net(x)
-    with torch.autocast(x.device.type, x.dtype):
-        return net(x).float()
-
-
-# ==================================================================================================
-# 5. Schedule, optimizers and Lookahead-EMA
-# ==================================================================================================
-
-
-class Phase(NamedTuple):
-    """All that sets a step's shapes. A run has only a few, and each is warmed up once."""
-
-    batch: int
-    size: tuple[int, ...]
-    bias_learns: bool  # the stem's; once it stops, the backward pass ends a layer sooner
-
-
-class Schedule:
-    """What happens when. It is arithmetic on the host, so no step has to ask the GPU anything."""
-
-    def __init__(self, h: Hyp, shape: Sequence[int]) -> None:
-        self.h, self.size = h, shape[2:]
-        self.batch: int = min(h["batch_size"], shape[0])
-        self.per_epoch = shape[0] // self.batch
-        self.steps = max(1, round(h["epochs"] * self.per_epoch))
-        self.epochs = math.ceil(self.steps / self.per_epoch)
-
-    def rate(self, step: int) -> float:
-        """One cycle, as a share of the peak rate: straight up, then straight down."""
-        h, done = self.h, step / self.steps
-        if done < h["warmup"]:
-            return done / h["warmup"]
-        fallen = min(1, (done - h["warmup"]) / max(h["decay_until"] - h["warmup"], 1e-9))
-        return 1 - fallen * (1 - h["final_lr_ratio"])
-
-    def cutmix(self, epoch: int) -> int:
-        return self.h["cutmix"] if epoch >= self.h["epochs"] - self.h["cutmix_epochs"] else 0
-
-    def ema_decay(self, done: int) -> float | None:
-        """The average's share in the blend after `done` steps, or None if there is no blend."""
-        h, start = self.h, self.h["epochs"] - self.h["ema_epochs"]
-        start = math.floor(start) if h["ema_epochs"] >= 1 else start
-        due = done % h["ema_every"] == 0 or done == self.steps
-        if h["ema_epochs"] and due and done > round(start * self.per_epoch):
-            return h["ema_decay"] * (done / self.steps) ** h["ema_warmup"]
-        return None
-
-    def phase(self, step: int) -> Phase:
-        """[fast] Batches shrink, images grow in two stages, and the stem's bias stops learning."""
-        h, batch, done = self.h, self.batch, (step + 0.5) / self.steps
-        if step // self.per_epoch >= h["full_epochs"]:
-            batch = min(batch, max(2, round(batch * h["sample_share"])))
-        stage = 2 if done >= h["grow_until"] else int(2 * done / h["grow_until"])
-        scale = h["start_scale"] + (1 - h["start_scale"]) * stage / 2
-        size = tuple(max(SMALLEST, round(side * scale)) for side in self.size)
-        return Phase(batch, size, not h["both_signs"] or step < h["stem_bias_steps"])
-
-
-def orthogonalise(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """[fast] Push every singular value of each (rows, columns) matrix in a stack towards 1.
-
-    Three Newton-Schulz steps do it roughly, which is enough, and with matrix products alone.
-    """
-    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)  # now small enough for fp16
-    for _ in range(3):
-        gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.7391, alpha=2.0843), x, beta=3.4576)
-    return x
-
-
-def muon_update(
-    weights: list[Tensor], grads: list[Tensor], velocities: list[Tensor],
-    rate: Any, momentum: float, decay: float, dtype: torch.dtype,
-) -> None:  # fmt: skip
-    torch._foreach_mul_(velocities, momentum)
-    torch._foreach_add_(velocities, grads)
-    updates = torch._foreach_add(grads, velocities, alpha=momentum)  # Nesterov
-    for shape in dict.fromkeys(tuple(w.shape) for w in weights):  # one batch for each shape
-        alike = [i for i, w in enumerate(weights) if w.shape == shape]
-        stack = torch.stack([updates[i].movedim(1, -1) for i in alike])  # (n, filters, 3, 3, C)
-        steps = orthogonalise(stack.flatten(2), dtype).view_as(stack).float() * rate
-        torch._foreach_sub_([weights[i] for i in alike], list(steps.movedim(-1, 2)))
-    torch._foreach_mul_(weights, 1 - rate * decay)
-
-
-class Muon(Optimizer):
-    """[fast] Momentum whose update is orthogonalised, so that rare directions learn as fast."""
-
-    def __init__(self, weights: Iterable[Tensor], dtype: torch.dtype, **defaults: float) -> None:
-        super().__init__(weights, defaults)
-        self.dtype, self.update, self.rescaled_at = dtype, muon_update, 0
-        self.weights = self.param_groups[0]["params"]
-        for weight in self.weights:
-            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
-
-    @torch.no_grad()
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
-        group, weights = self.param_groups[0], [w for w in self.weights if w.grad is not None]
-        velocities = [self.state[w]["momentum_buffer"] for w in weights]
-        numbers = group["lr"], group["momentum"], group["decay"]
-        self.update(weights, [w.grad for w in weights], velocities, *numbers, self.dtype)
-
-    @torch.no_grad()
-    def rescale(self, step: int) -> None:
-        """Reset each weight's norm: often at first, then rarely, so growth lowers the real rate."""
-        if step + 1 - self.rescaled_at >= 2 + step // 18:
-            self.rescaled_at = step + 1
-            for weight in self.weights:
-                weight.mul_(math.sqrt(len(weight)) / weight.norm())
-
-
-def make_optimizers(net: nn.Module, h: Hyp, dtype: torch.dtype, fused: bool) -> list[Optimizer]:
-    """SGD, with Muon beside it if asked. CUDA graphs need `fused`: its rate is on the device."""
-    shrink, members = h["weight_decay"] * h["batch_size"], defaultdict(list)
-    for name, p in net.named_parameters():
-        if p.requires_grad:
-            kind = "muon" if h["muon"] and p.ndim == 4 else "weights" if p.ndim > 1 else "biases"
-            members[name if name == "stem.bias" else kind].append(p)
-    filters, groups = members.pop("muon", []), []
-    for name, params in members.items():
-        rate = h["lr"] if name == "weights" else h["bias_lr"]
-        # PyTorch multiplies the decay by the rate; dividing first makes all shrink equally fast.
-        groups.append({"name": name, "params": params, "lr": rate, "weight_decay": shrink / rate})
-    sgd = torch.optim.SGD(
-        groups, momentum=h["momentum"], nesterov=h["momentum"] > 0, foreach=not fused, fused=fused
-    )
-    if not filters:
-        return [sgd]
-    return [sgd, Muon(filters, dtype, lr=h["muon_lr"], momentum=h["muon_momentum"], decay=shrink)]
-
-
-class LookaheadEMA:
-    """A running average of the net, from which the net restarts after every blend."""
-
-    def __init__(self, net: nn.Module) -> None:
-        # These share the net's memory, and include BatchNorm's running statistics.
-        self.live = {k: t for k, t in net.state_dict().items() if t.is_floating_point()}
-        self.average: dict[str, Tensor] = {}
-
-    def blend(self, decay: float) -> None:
-        self.average = self.average or {name: t.clone() for name, t in self.live.items()}
-        live, average = list(self.live.values()), list(self.average.values())
-        torch._foreach_lerp_(average, live, 1 - decay)
-        torch._foreach_copy_(live, average)  # in place: the optimizers hold these very tensors
-
-
-# ==================================================================================================
-# 6. Evaluation, with test-time augmentation (TTA)
-# ==================================================================================================
-
-
-def views(h: Hyp) -> list[tuple[int, bool, float]]:
-    """Each view's diagonal shift, whether it is mirrored, and its weight. The image is first."""
-    shifts = {0: 0.5, -1: 0.25, 1: 0.25} if h["tta"] == 6 else {0: 1.0}
-    flips = (False, True) if h["mirror"] and h["tta"] > 1 else (False,)
-    return [(shift, flip, share / len(flips)) for shift, share in shifts.items() for flip in flips]
-
-
-@torch.no_grad()
-def evaluate(
-    net: nn.Module, images: Tensor, scale: Scale, h: Hyp, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """Logits (N, classes) of uint8 images, with TTA and without."""
-
-    def look(images: Tensor, shift: int, flip: bool) -> Tensor:
-        logits = []
-        for part in images.split(h["batch_size"]):
-            x = scale(part)
-            x = F.pad(x, (-shift, shift, -shift, shift), mode="reflect") if shift else x
-            x = x.flip(3) if flip else x
-            logits.append(forward(net, x.to(dtype, memory_format=memory_format(h))))
-        return torch.cat(logits)
-
-    net.eval()
-    (_, _, own_weight), *others = views(h)
-    plain = look(images, 0, False)
-    # [fast] More views seldom change a confident answer, so spend them on the closest calls.
-    first, second = plain.topk(2).values.T
-    unsure = (first - second).topk(math.ceil(h["tta_share"] * len(plain)), largest=False).indices
-    blend, images = plain[unsure] * own_weight, images[unsure]
-    for shift, flip, weight in others:
-        blend += weight * look(images, shift, flip)
-    return plain.index_copy(0, unsure, blend), plain
+# ---- `train`: one run, its clocks and its record -------------------------------------------------
 
 
 def score(logits: Tensor, labels: Tensor) -> tuple[float, float]:
@@ -1407,199 +2004,6 @@ def finite(loss: float) -> float:
     if not math.isfinite(loss):
         raise Diverged(f"the loss became {loss}; lower --lr, or try --precision fp32")
     return loss
-
-
-# ==================================================================================================
-# 7. Training
-# ==================================================================================================
-
-
-def loss_of(
-    net: nn.Module, images: Tensor, targets: Tensor, smoothing: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The summed loss, the number of right answers, and each image's error (B,) from 0 to 1."""
-    logits = forward(net, images)
-    loss = F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="sum")
-    belief = (logits.detach().softmax(1) * targets).sum(1)
-    enough = 1 - smoothing + smoothing / targets.shape[1]  # all that the smoothed label asks for
-    return loss, (logits.argmax(1) == targets.argmax(1)).sum(), 1 - (belief / enough).clamp(max=1)
-
-
-GRAPH_DEVICES = ("cuda",)
-
-
-def cuda_graph(step: Callable[..., Any], net: nn.Module, *inputs: Tensor) -> Callable[..., Any]:
-    """Record a step once, then replay it as a single launch. Its tensors keep their addresses."""
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):  # lazy set-up must happen before the recording, on its stream
-        step(*inputs)
-    with torch.cuda.graph(graph, stream=side):
-        outputs = step(*inputs)
-    grads = [(p, p.grad) for p in net.parameters()]
-
-    def replay(*batch: Tensor) -> Any:
-        torch._foreach_copy_(inputs, batch)
-        graph.replay()
-        for p, grad in grads:  # each phase's graph has its own, and a callback may look
-            p.grad = grad
-        return outputs  # overwritten by the next replay
-
-    return replay
-
-
-class Run:
-    """One training run: set up by `warm_up` and `start`, driven by `epoch`. Callbacks get this."""
-
-    def __init__(
-        self, net: nn.Module, data: Data, h: Hyp, dtype: torch.dtype,
-        make_optimizer: Callable[[nn.Module], Any] | None = None,
-    ) -> None:  # fmt: skip
-        self.data, self.dtype, self.device = data, dtype, data.train_images.device
-        self.net = net.to(self.device, memory_format=memory_format(h))  # type: ignore[call-overload]
-        self.schedule = Schedule(h, data.train_images.shape)
-        self.h, self.make_optimizer = h | {"batch_size": self.schedule.batch}, make_optimizer
-        self.ema, self.step = LookaheadEMA(net), 0
-        self.phases = Counter(map(self.schedule.phase, range(self.schedule.steps)))
-        self.notes: list[str] = []  # fast paths that stepped aside
-        self.use(compiled=False)
-
-    def use(self, compiled: bool) -> None:
-        """Make new optimizers, and choose between the eager step and the compiled one."""
-        fuse: Any = functools.partial(torch.compile, dynamic=False) if compiled else lambda f: f
-        self.compiled, self.loss_of = compiled, fuse(loss_of)
-        self.graphs: dict[Phase, Callable[..., Any]] = {}
-        if self.make_optimizer:
-            made = self.make_optimizer(self.net)
-            self.optimizers = [made] if isinstance(made, Optimizer) else list(made)
-        else:
-            self.optimizers = make_optimizers(self.net, self.h, self.dtype, fused=compiled)
-        self.muons = [o for o in self.optimizers if isinstance(o, Muon)]
-        for muon in self.muons:
-            muon.update = fuse(muon_update)
-        self.groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
-        for group in self.groups:
-            group["peak"] = float(group["lr"])
-            if compiled and not self.make_optimizer:  # a number would be frozen into the graph
-                group["lr"] = torch.tensor(group["peak"], device=self.device)
-
-    def learn(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Forward, backward, update. Returns (loss, right answers) and each image's error."""
-        if self.h["pnorm"] and isinstance(self.net, SpeedyResNet):
-            self.net.normalise_rows()
-        self.net.zero_grad()
-        loss, right, error = self.loss_of(self.net, images, targets, self.h["label_smoothing"])
-        # A sum, not a mean: gradients of this size fit fp16 with no loss scaler.
-        (loss * ((self.h["loss_scale"] or self.h["batch_size"]) / len(images))).backward()
-        for optimizer in self.optimizers:
-            optimizer.step()
-        return torch.stack([loss.detach(), right.float()]), error.detach()
-
-    def epoch(self) -> Iterator[None]:
-        """The loop. It yields after each step, and nothing in it waits for the GPU."""
-        h, schedule, loader = self.h, self.schedule, self.loader
-        epoch, batch = self.step // schedule.per_epoch, schedule.phase(self.step).batch
-        steps = min(schedule.per_epoch * (epoch + 1), schedule.steps) - self.step
-        hard = bool(h["hard_examples"]) and batch < schedule.batch
-        drawn = loader.draw(schedule.per_epoch * batch, hard)[: steps * batch]
-        self.totals = torch.zeros(2, device=self.device)
-        self.net.train()
-        for ids, images, targets in loader.batches(drawn, batch, schedule.cutmix(epoch)):
-            phase = schedule.phase(self.step)
-            self.enter(phase)
-            self.set_rates()
-            for muon in self.muons if h["muon_rescale"] else ():
-                muon.rescale(self.step)
-
-            images = resize(images, phase.size).to(self.dtype, memory_format=memory_format(h))
-            totals, error = self.graphs.get(phase, self.learn)(images, targets)
-            self.totals.add_(totals, alpha=1 / (steps * batch))
-            loader.error[ids] = error
-
-            self.step += 1
-            if (decay := schedule.ema_decay(self.step)) is not None:
-                self.ema.blend(decay)
-            yield
-
-    def set_rates(self) -> None:
-        for group in self.groups:
-            share = self.schedule.rate(self.step)
-            if group.get("name") == "stem.bias":
-                share = max(0, 1 - self.step / max(1, self.h["stem_bias_steps"]))
-            if isinstance(group["lr"], Tensor):
-                group["lr"].fill_(group["peak"] * share)
-            else:
-                group["lr"] = group["peak"] * share
-
-    def enter(self, phase: Phase) -> None:
-        if isinstance(self.net, SpeedyResNet):
-            self.net.stem.bias_learns = phase.bias_learns
-
-    def noise(self) -> Iterator[tuple[Phase, Tensor, Tensor]]:
-        """Enter each phase in turn, with a batch of noise in its shapes."""
-        channels, classes = self.data.train_images.shape[1], len(self.data.classes)
-        for phase in self.phases:
-            self.enter(phase)
-            images = torch.randn(phase.batch, channels, *phase.size, device=self.device)
-            targets = torch.randn(phase.batch, classes, device=self.device).softmax(1)
-            yield phase, images.to(self.dtype, memory_format=memory_format(self.h)), targets
-
-    def warm_up(self, compile: bool = False) -> None:
-        """Meet every shape once, on noise, to count FLOPs and build kernels; then undo it all."""
-        pixels = self.schedule.batch * math.prod(self.schedule.size)
-        least = 4 * pixels * self.h["width"] * self.dtype.itemsize  # a few of the largest map
-        if self.device.type == "cpu" and isinstance(self.net, SpeedyResNet) and least > ram():
-            raise MemoryError("a step cannot fit; lower batch_size")  # Linux would kill us silently
-        initial, self.flops, self.compile_seconds = copy.deepcopy(self.net.state_dict()), 0, 0.0
-        if self.device.type == "cuda" and self.h["mask_pool"]:
-            self.notes += filter(None, [check_pool_kernel(self.device, self.dtype)])
-        for phase, images, targets in self.noise():
-            with FlopCounterMode(display=False) as counter:
-                self.learn(images, targets)
-            self.flops += counter.get_total_flops() * self.phases[phase]
-        if compile:
-            started = now(self.device)
-            self.compile()
-            self.compile_seconds = now(self.device) - started
-        if self.device.type == "cuda":  # evaluation has shapes of its own for cuDNN to meet
-            noise = torch.randint_like(self.data.test_images, 256)
-            evaluate(self.net, noise, Scale.of(noise), self.h, self.dtype)
-            torch.cuda.reset_peak_memory_stats(self.device)
-        self.net.load_state_dict(initial)  # in place, as the graphs need
-        if self.graphs:
-            for state in (state for o in self.optimizers for state in o.state.values()):
-                state.get("momentum_buffer", torch.empty(0)).zero_()
-        else:
-            self.use(self.compiled)
-
-    def compile(self) -> None:
-        """Fuse each phase's step. Dynamo keeps the kernels, so a battery compiles only once."""
-        try:
-            self.use(compiled=True)
-            with torch._dynamo.config.patch(recompile_limit=256):
-                for phase, images, targets in self.noise():
-                    self.learn(images, targets)
-                    if self.device.type in GRAPH_DEVICES and not self.make_optimizer:
-                        self.graphs[phase] = cuda_graph(self.learn, self.net, images, targets)
-        except Exception as error:
-            self.notes.append(f"--compile failed ({brief(error)}); running without it.")
-            say(self.notes[-1])
-            self.use(compiled=False)
-
-    def start(self, seed: int) -> None:
-        """The first look at the training images: their statistics and the whitening."""
-        h, images = self.h, self.data.train_images
-        torch.manual_seed(seed)  # for a model with dropout; the data has its own generator
-        self.scale = Scale.of(images)
-        rng = torch.Generator(self.device).manual_seed(seed)
-        self.loader = Loader(self.data, h, self.scale, rng)
-        if h["whiten"] and isinstance(self.net, SpeedyResNet):
-            sample = images[:: max(1, len(images) // (h["whiten_images"] or len(images)))]
-            filters = whitening_filters(sample, self.scale, h["whiten_eps"], not h["both_signs"])
-            self.net.stem.filters.copy_(filters)
-
-    def test(self, **overrides: Any) -> tuple[Tensor, Tensor]:
-        return evaluate(self.net, self.data.test_images, self.scale, self.h | overrides, self.dtype)
 
 
 class Clocks(dict[str, float]):
@@ -1644,8 +2048,8 @@ def settings_for(data: Data, recipe: str, overrides: Hyp) -> Hyp:
     return settings(recipe, **(DEMO_HYP if data.name == DEMO else {}) | overrides)
 
 
-COLUMNS = {"epoch": "g", "train_loss": ".4f", "train_accuracy": ".2%", "test_loss": ".4f",
-           "accuracy_no_tta": ".2%", "train_seconds": ".2f"}  # fmt: skip
+COLUMNS = dict(epoch="g", train_loss=".4f", train_accuracy=".2%", test_loss=".4f")
+COLUMNS |= dict(accuracy_no_tta=".2%", train_seconds=".2f")
 
 
 def table_row(row: dict[str, Any]) -> str:
@@ -1653,49 +2057,24 @@ def table_row(row: dict[str, Any]) -> str:
     return "  ".join(cell.rjust(len(key)) for key, cell in cells.items())
 
 
-def train(
-    data: Data | Sequence[Any] | str | Path | None = None, recipe: str = "speedy", *,
-    seed: int = 0, device: str = "auto", precision: str = "auto", compile: bool = False,
-    make_model: Callable[[int, int], nn.Module] | None = None,
-    make_optimizer: Callable[[nn.Module], Any] | None = None,
-    callback: Callable[[Run], None] | None = None,
-    return_logits: bool = False, eval_every: int = 1, verbose: bool = True,
-    load_seconds: float = 0.0, **overrides: Any,
-) -> tuple[nn.Module, dict[str, Any]]:  # fmt: skip
-    """Train once. Returns the net and the run's record; other keywords override `hyp`.
+def _own_random_state() -> contextlib.AbstractContextManager[Any]:
+    """A run seeds PyTorch's global generators. This gives the caller's state back afterwards."""
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    devices = range(torch.accelerator.device_count() if gpu else 0)
+    return torch.random.fork_rng(devices, device_type=gpu.type if gpu else "cpu")
 
-    `data` is a path, what `load_data` gave, or (images, labels, test images, test labels).
-    `make_model(channels, classes)` and `make_optimizer(net)` replace the built-in ones, and
-    `callback(run)` follows every step. `return_logits` puts (N, classes) in `record["logits"]`.
-    `load_seconds`, if the caller timed its own loading, goes on the set-up clock.
-    """
-    settings(recipe, **overrides)  # refuse a bad setting before any download
-    where, precision = choose_device(device, precision)
-    clocks, history, source = Clocks(where, setup=load_seconds), [], source_hash()
-    show = functools.partial(print, flush=True) if verbose else lambda *_: None
 
-    with clocks.on("setup"):
-        if not isinstance(data, Data):
-            data = make_data(*data) if isinstance(data, tuple | list) else load_data(data)  # type: ignore[arg-type]
-        h = settings_for(data, recipe, overrides)
-        data, fingerprint = select(data, h)
-        data, name = data.to(where), prepare(where)
-        split = "validation" if h["validation"] else "test"
-        sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} {split} images"
-        show(f"{data.name}, {sizes} | {recipe} | {name} | {precision} | seed {seed}")
-        torch.manual_seed(seed)
-        shape, classes = data.train_images.shape[1:], len(data.classes)
-        net = make_model(shape[0], classes) if make_model else SpeedyResNet(h, shape[0], classes)
-        run = Run(net, data, h, PRECISIONS[precision], make_optimizer)
-        run.warm_up(compile)
-    if compile:
-        show(f"Compiling took {run.compile_seconds:.1f} s.")
-    if verbose and run.schedule.steps < 50:
-        say(f"This run has only {run.schedule.steps} steps; a smaller --batch-size gives it more.")
+def _check_step_fits(run: Run) -> None:
+    pixels = run.schedule.batch * math.prod(run.schedule.size)
+    least = 4 * pixels * run.h["width"] * run.dtype.itemsize  # a few of the largest map
+    if run.device.type == "cpu" and isinstance(run.net, SpeedyResNet) and least > ram():
+        raise MemoryError("a step cannot fit; lower batch_size")  # Linux would kill us silently
 
-    with clocks.on("train"):
-        run.start(seed)
-    show("  ".join(COLUMNS))
+
+def _epochs(
+    run: Run, clocks: Clocks, callback: Callable[[Run], None] | None, eval_every: int, verbose: bool
+) -> Iterator[dict[str, Any]]:
+    """Train on the clock, and yield a row of the table after each epoch."""
     started = time.perf_counter()
     for epoch in range(1, run.schedule.epochs + 1):
         with clocks.on("train"):
@@ -1705,44 +2084,129 @@ def train(
                 if verbose:
                     progress("Training", run.step, run.schedule.steps, started)
         loss, right = run.totals.tolist()
-        row: dict[str, Any] = dict.fromkeys(COLUMNS) | {
-            "epoch": round(run.step / run.schedule.per_epoch, 2), "train_loss": finite(loss),
-            "train_accuracy": right, "train_seconds": clocks["train"],
-        }  # fmt: skip
+        row: dict[str, Any] = dict.fromkeys(COLUMNS)
+        row.update(epoch=round(run.step / run.schedule.per_epoch, 2), train_seconds=clocks["train"])
+        row.update(train_loss=finite(loss), train_accuracy=right)
         if eval_every and epoch % eval_every == 0:  # on no clock
-            row["test_loss"], row["accuracy_no_tta"] = score(run.test(tta=1)[1], data.test_labels)
-        history.append(row)
+            plain_logits = run.test(tta=1)[1]
+            row["test_loss"], row["accuracy_no_tta"] = score(plain_logits, run.data.test_labels)
         progress("", 1, 1, started)
-        show(table_row(row))
+        yield row
 
-    with clocks.on("eval"):
-        logits, plain_logits = run.test()
-    test_loss, with_tta = score(logits, data.test_labels)
-    _, no_tta = score(plain_logits, data.test_labels)
-    show(f"Accuracy {with_tta:.2%} with TTA, {no_tta:.2%} without | {run.flops / 1e15:.3g} PFLOP")
-    show(" | ".join(f"{clock} {clocks[clock]:.2f} s" for clock in ("train", "eval", "setup")))
-    record = {
-        "format": FORMAT, "recipe": recipe, "hyp": h, "seed": seed,
-        "accuracy": with_tta, "accuracy_no_tta": no_tta, "test_loss": test_loss, "split": split,
-        "steps": run.step, "flops": run.flops, "peak_memory_bytes": peak_memory(where),
-        **{f"{clock}_seconds": seconds for clock, seconds in clocks.items()},
-        "compiled": run.compiled, "compile_seconds": run.compile_seconds, "notes": run.notes,
-        "data": data.name, "data_hash": fingerprint, "classes": data.classes,
-        "train_examples": len(data.train_labels), "test_examples": len(data.test_labels),
-        "image_shape": list(shape), "scale": [values.tolist() for values in run.scale],
-        "device": name, "precision": precision, "history": history,
-        "custom": bool(make_model or make_optimizer),
+
+def _facts(run: Run, logits: Tensor, plain_logits: Tensor) -> dict[str, Any]:
+    """The part of a record that the finished run can tell."""
+    test_loss, accuracy = score(logits, run.data.test_labels)
+    return {
+        "accuracy": accuracy,
+        "accuracy_no_tta": score(plain_logits, run.data.test_labels)[1],
+        "test_loss": test_loss,
+        "steps": run.step,
+        "flops": run.flops,
+        "peak_memory_bytes": peak_memory(run.device),
+        "compiled": run.compiled,
+        "compile_seconds": run.compile_seconds,
+        "graphed": bool(run.graphs),
+        "whitened": any(stem.whitened for stem in _having(run.net, "fit_whitening")),
+        "notes": run.notes,
+        "data": run.data.name,
+        "classes": run.data.classes,
+        "train_examples": len(run.data.train_labels),
+        "test_examples": len(run.data.test_labels),
+        "image_shape": list(run.data.train_images.shape[1:]),
+        "scale": [values.tolist() for values in run.scale],
         "versions": {"python": platform.python_version(), "torch": str(torch.__version__)},
-        "source_hash": source,
-    }  # fmt: skip
+    }
+
+
+def train(
+    data: Data | Sequence[Any] | str | Path | None = None,
+    recipe: str = "speedy",
+    *,
+    seed: int = 0,
+    device: str = "auto",
+    precision: str = "auto",
+    compile: bool = False,
+    make_model: Callable[[int, int], nn.Module] | None = None,
+    make_optimizer: Callable[[nn.Module], Any] | None = None,
+    callback: Callable[[Run], None] | None = None,
+    return_logits: bool = False,
+    eval_every: int = 1,
+    verbose: bool = True,
+    load_seconds: float = 0.0,
+    **overrides: Any,
+) -> tuple[nn.Module, dict[str, Any]]:
+    """Train once. Returns the net and the run's record; other keywords override `hyp`.
+
+    `data` is a path, what `load_data` gave, or (images, labels, test images, test labels).
+    `make_model(channels, classes)` and `make_optimizer(net)` replace the built-in ones, and
+    `callback(run)` follows every step. `return_logits` puts (N, classes) in `record["logits"]`.
+    `load_seconds`, if the caller timed its own loading, goes on the set-up clock.
+    """
+    settings(recipe, **overrides)  # refuse a bad setting before any download
+    where, precision = choose_device(device, precision)
+    if device == "auto" and where.type == "cpu":
+        _warn_of_idle_gpu()
+    clocks, history, source = Clocks(where, setup=load_seconds), [], source_hash()
+    show = functools.partial(print, flush=True) if verbose else lambda *_: None
+
+    with _own_random_state():
+        with clocks.on("setup"):
+            data = _as_data(data)
+            h = settings_for(data, recipe, overrides)
+            data, fingerprint = select(data, h)
+            name, split = prepare(where), "validation" if h["validation"] else "test"
+            sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} {split}"
+            show(f"{data.name}, {sizes} images | {recipe} | {name} | {precision} | seed {seed}")
+            torch.manual_seed(seed)
+            build = make_model or functools.partial(SpeedyResNet, h)
+            net = build(data.train_images.shape[1], len(data.classes))
+            run = Run(net, data.to(where), h, PRECISIONS[precision], make_optimizer)
+            _check_step_fits(run)
+            run.warm_up(compile)
+        if compile:
+            show(f"Compiling took {run.compile_seconds:.1f} s.")
+        if verbose and run.schedule.steps < 50:
+            say(f"This run has only {run.schedule.steps} steps; a smaller --batch-size gives more.")
+        with clocks.on("train"):
+            run.start(seed)
+        show("  ".join(COLUMNS))
+        for row in _epochs(run, clocks, callback, eval_every, verbose):
+            history.append(row)
+            show(table_row(row))
+        with clocks.on("eval"):
+            logits, plain_logits = run.test()
+
+    record = dict(format=FORMAT, recipe=recipe, hyp=h, seed=int(seed), source_hash=source)
+    record |= dict(data_hash=fingerprint, split=split, device=name, precision=precision)
+    record |= _facts(run, logits, plain_logits)
+    record |= {f"{clock}_seconds": seconds for clock, seconds in clocks.items()}
+    record |= dict(custom=bool(make_model or make_optimizer), history=history)
+    scores = f"{record['accuracy']:.2%} with TTA, {record['accuracy_no_tta']:.2%} without"
+    show(f"Accuracy {scores} | {run.flops / 1e15:.3g} PFLOP")
+    show(" | ".join(f"{clock} {clocks[clock]:.2f} s" for clock in ("train", "eval", "setup")))
     return net, record | ({"logits": logits.cpu()} if return_logits else {})
 
 
-# ==================================================================================================
-# 8. Results, checkpoints and the command line
-# ==================================================================================================
+# ---- Results and checkpoints ---------------------------------------------------------------------
 
 FORMAT = 1  # of result lines and of checkpoints
+
+# The keys that `hyp` has gained since the first release, with values that give its results.
+_ADDED: Hyp = {"trim_on_gpu": False, "graphs": True}
+
+
+def stored_settings(h: Hyp) -> Hyp:
+    """The settings of a stored run in full. A key of your own that it lacks takes its default."""
+    return hyp | _ADDED | h
+
+
+def identity(data_hash: str, h: Hyp, precision: str, seed: int) -> str:
+    """What makes two runs the same run, for --resume and the lab. Every setting counts."""
+    # A later key is left out where it changes nothing, so that old runs keep their identities.
+    h = {key: value for key, value in h.items() if key not in _ADDED or value != _ADDED[key]}
+    text = json.dumps([data_hash, h, precision, seed], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
 def append_result(path: Path, record: dict[str, Any]) -> None:
@@ -1789,23 +2253,27 @@ def load_checkpoint(
         if saved["format"] > FORMAT:
             raise BadInput(f"{path} is in a newer format; update speedy-cifar")
         record = saved["record"]
-        build = make_model or functools.partial(SpeedyResNet, hyp | record["hyp"])
+        build = make_model or functools.partial(SpeedyResNet, stored_settings(record["hyp"]))
         net = build(record["image_shape"][0], len(record["classes"]))
         net.load_state_dict(saved["weights"])
     return net.eval(), record
 
 
 def predict(
-    net: nn.Module, record: dict[str, Any], images: Tensor,
-    device: str = "auto", precision: str = "auto",
-) -> Tensor:  # fmt: skip
+    net: nn.Module,
+    record: dict[str, Any],
+    images: Tensor,
+    device: str = "auto",
+    precision: str = "auto",
+) -> Tensor:
     """Logits (N, classes) of uint8 images (N, C, H, W), with the run's own scaling and TTA."""
     if list(images.shape[1:]) != record["image_shape"] or images.dtype != torch.uint8:
         raise BadInput(f"this model takes uint8 images of shape {record['image_shape']}")
     where, chosen = choose_device(device, precision)
     if precision == "auto" and record["precision"] == "fp32":
         chosen = "fp32"
-    h, scale = hyp | record["hyp"], Scale(*torch.tensor(record["scale"], device=where))
+    h = stored_settings(record["hyp"])
+    scale = Scale(*torch.tensor(record["scale"], device=where))
     net = net.to(where, memory_format=memory_format(h))  # type: ignore[call-overload]
     return evaluate(net, images.to(where), scale, h, PRECISIONS[chosen])[0].cpu()
 
@@ -1823,6 +2291,9 @@ def summary(accuracies: Sequence[float]) -> str:
     )
 
 
+# ---- The command line ----------------------------------------------------------------------------
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message}; see --help")
@@ -1834,9 +2305,23 @@ def switch(text: str) -> bool:
     return text.lower() in ("true", "on", "1")
 
 
+def read_setting(text: str, default: Any) -> Any:
+    """`text` as a value like `default`. If it is none it stays text, which `settings` refuses."""
+    if isinstance(default, tuple | list) and default:
+        items = [read_setting(part.strip(), default[0]) for part in text.strip("()[],").split(",")]
+        alike = all(isinstance(item, str) == isinstance(default[0], str) for item in items)
+        return type(default)(items) if alike else text
+    readers: dict[type, list[Any]] = {str: [], bool: [switch]}
+    for reader in readers.get(type(default), [ast.literal_eval, float]):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return reader(text)
+    return text
+
+
 def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     """The options of the command, and the keys of `hyp` that it overrides."""
     parser = Parser(description="Train to 94% on CIFAR-10.", allow_abbrev=False)
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # -1e-3 and -1,1 are values, not flags
     add, defaults = parser.add_argument, train.__kwdefaults__ or {}
     add("--data", metavar="PATH", help="folder, tar, zip, .npz or 'demo'; by default, CIFAR-10")
     add("--image-size", type=int, default=0, metavar="N", help="resize the images to N x N")
@@ -1846,8 +2331,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     add("--device", default=defaults["device"], help="cuda, cuda:1, mps, cpu; by default the best")
     add("--precision", default=defaults["precision"], choices=["auto", *PRECISIONS])
     add("--compile", action="store_true", help="fuse the step: a slower start, then faster runs")
-    add("--eval-every", type=int, default=defaults["eval_every"], metavar="N",
-        help="epochs between the table's evaluations; 0 is none")  # fmt: skip
+    every = "epochs between the table's evaluations; 0 is none"
+    add("--eval-every", type=int, default=defaults["eval_every"], metavar="N", help=every)
     add("--out", type=Path, metavar="DIR", help="append each finished run to DIR/results.jsonl")
     add("--resume", action="store_true", help="skip the seeds that --out has for these settings")
     add("--save", type=Path, metavar="FILE", help="write a checkpoint (one a seed with --runs)")
@@ -1862,7 +2347,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
             add(flag(key), type=switch, nargs="?", const=True, metavar="on|off", help=text)
             add(flag(f"no_{key}"), dest=key, action="store_const", const=False, help="turn it off")
         else:
-            add(flag(key), type=type(value), metavar=type(value).__name__.upper(), help=text)
+            read = functools.partial(read_setting, default=value)
+            add(flag(key), type=read, metavar=type(value).__name__.upper(), help=text)
     args = parser.parse_args(argv)
     overrides = {key: getattr(args, key) for key in hyp if getattr(args, key) is not None}
     settings(args.recipe, **overrides)
@@ -1906,8 +2392,12 @@ def check_writable(option: str, path: Path) -> None:
 
 
 def finished_runs(results: Path, data: Data, h: Hyp, precision: str) -> list[dict[str, Any]]:
-    same = {"hyp": h, "data_hash": select(data, h)[1], "precision": precision, "custom": False}
-    return [run for run in read_results(results) if all(run.get(k) == same[k] for k in same)]
+    def but_for_seed(run: dict[str, Any]) -> str:
+        return identity(run["data_hash"], stored_settings(run["hyp"]), run["precision"], seed=0)
+
+    wanted = but_for_seed({"data_hash": select(data, h)[1], "hyp": h, "precision": precision})
+    runs = [run for run in read_results(results) if run.get("custom") is False]
+    return [run for run in runs if but_for_seed(run) == wanted]
 
 
 def battery(args: argparse.Namespace, overrides: Hyp) -> None:
@@ -1929,6 +2419,8 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
     for seed in (seed for seed in seeds if seed not in done):
         net, done[seed] = train(data, args.recipe, seed=seed, **options, **overrides)
         options["load_seconds"] = 0
+        if __name__ == "__main__":  # a notebook or `python -i` can then look at them
+            globals().update(net=net, record=done[seed])
         if args.save:  # first, so that --resume never skips a run whose checkpoint is missing
             stem = args.save.stem + (f"-seed{seed}" if args.runs > 1 else "")
             save_checkpoint(args.save.with_stem(stem), net, done[seed])
@@ -1972,4 +2464,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 if __name__ == "__main__":
     if "__file__" in globals() and "get_ipython" not in globals():
         sys.exit(main())
-    main([])  # pasted into a notebook, whose sys.argv is not ours: put flags in this list
+    elif sys.argv[0] == globals().get("__file__"):  # `%run -i main.py`, with its flags
+        main()
+    else:
+        main([])  # pasted into a notebook, whose sys.argv is not ours: put flags in this list

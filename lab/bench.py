@@ -2,14 +2,14 @@
 
 import argparse
 import contextlib
+import importlib.util
 import itertools
 import statistics
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -17,14 +17,25 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import main
 from lab import common, cost
+from lab.peers import airbench_runner
 
-PLAIN = {"channels_last": False, "trim": False, "fold": False, "mask_pool": False}
+PLAIN = dict.fromkeys(["channels_last", "trim", "fold", "mask_pool", "graphs"], False)
 VARIANTS: dict[str, main.Hyp] = {
     "plain": PLAIN,
     "plain-channels-last": PLAIN | {"channels_last": True},
     "tuned": {},
     "compiled": {},
 }
+
+
+def _ready(
+    script: ModuleType, data: main.Data, h: main.Hyp, precision: str, compile: bool, seed: int
+) -> main.Run:
+    net = script.SpeedyResNet(h, data.train_images.shape[1], len(data.classes))
+    run = script.Run(net, data, h, main.PRECISIONS[precision])
+    run.warm_up(compile)
+    run.start(seed)
+    return run
 
 
 def endless(run: main.Run, first: int, length: int) -> Iterator[None]:
@@ -54,6 +65,14 @@ def time_steps(runs: dict[Any, main.Run], rounds: int) -> dict[Any, list[float]]
     return totals
 
 
+def _spread(ratios: list[float]) -> str:
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def _on_a_gpu(h: main.Hyp) -> main.Hyp:
+    return h | {"trim": h["trim"] and h.get("trim_on_gpu", False)}
+
+
 def print_times(runs: dict[Any, main.Run], rounds: int) -> None:
     totals = time_steps(runs, rounds)
     rows = [["recipe", "path", "ms a step", "s a run", "speed-up (range)", "live GiB, counted"]]
@@ -62,12 +81,11 @@ def print_times(runs: dict[Any, main.Run], rounds: int) -> None:
             a / b for a, b in zip(next(iter(totals.values())), totals[recipe, variant], strict=True)
         ]
         seconds = statistics.median(totals[recipe, variant])
-        peak = cost.count(run.h, run.dtype, kernel=bool(main.KERNEL_PASSED))["peak"]
-        rows.append([
-            recipe, variant, f"{1e3 * seconds / run.schedule.steps:.1f}", f"{seconds:.2f}",
-            f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})",
-            "" if run.compiled else f"{peak / 2**30:.2f}",
-        ])  # fmt: skip
+        h = run.h if run.device.type == "cpu" else _on_a_gpu(run.h)
+        peak = cost.count(h, run.dtype, kernel=bool(main.KERNEL_PASSED))["peak"]
+        times = f"{1e3 * seconds / run.schedule.steps:.1f}", f"{seconds:.2f}"
+        memory = "" if run.compiled else f"{peak / 2**30:.2f}"
+        rows.append([recipe, variant, *times, _spread(ratios), memory])
     print(f"\nMeasured: medians of {rounds} interleaved rounds, against the first row")
     print(common.as_text(rows))
 
@@ -77,7 +95,7 @@ def print_counts(settings: dict[tuple[str, str], main.Hyp], detail: bool) -> Non
     rows[0] += ["run PFLOP", "arithmetic bound s", "eager bound s"]
     details = []
     for (recipe, variant), h in settings.items():
-        c = cost.count(h)
+        c = cost.count(_on_a_gpu(h))
         steps, moved = c["steps"], c["bytes"].total()
         step = f"{c['flops'] / steps / 1e9:.0f}", f"{c['operations'] / steps:.0f}"
         memory = f"{moved / steps / 1e9:.2f}", f"{c['peak'] / 2**30:.2f}"
@@ -88,6 +106,50 @@ def print_counts(settings: dict[tuple[str, str], main.Hyp], detail: bool) -> Non
         details.append(f"Bytes of {recipe}, {variant}: {shares}")
     print("Counted for an fp16 step on CIFAR-10. The A100 times are bounds, not measurements.")
     print(common.as_text(rows), *details if detail else (), sep="\n")
+
+
+def _load_script(path: Path) -> ModuleType:
+    with main.blame(f"--against {path}"):
+        spec = importlib.util.spec_from_file_location("other_main", path)
+        if spec is None or spec.loader is None:
+            raise ValueError("its name does not end in .py")
+        script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(script)
+        script.settings(width=8)  # is it a version of main.py at all?
+    return script
+
+
+def _print_against(args: argparse.Namespace, changes: main.Hyp) -> None:
+    """This main.py beside another version of it, at equal switches."""
+    scripts = {args.against.name: _load_script(args.against), "this one": main}
+    with main.blame(f"--against {args.against}"):
+        scripts[args.against.name].settings(**changes)
+    rows = [["recipe", "trim", "script", "GFLOP", "operations", "GB moved"]]
+    for recipe, trim, name in itertools.product(args.recipes, ("on", "off"), scripts):
+        h = scripts[name].settings(recipe, **changes | {"trim": trim == "on"})
+        c = cost.count(h, script=scripts[name])
+        step = c["flops"] / 1e9, c["operations"], c["bytes"].total() / 1e9
+        flops, operations, moved = (total / c["steps"] for total in step)
+        rows.append([recipe, trim, name, f"{flops:.0f}", f"{operations:.0f}", f"{moved:.2f}"])
+    print("Counted for an fp16 step on CIFAR-10", common.as_text(rows), sep="\n")
+    if not args.rounds:
+        return
+    device, precision = main.choose_device(args.device, args.precision)
+    data, runs = main.load_data(args.data, args.image_size).to(device), {}
+    print(f"\n{data.name} | {main.prepare(device)} | {precision} | torch {torch.__version__}")
+    for recipe, (name, script) in itertools.product(args.recipes, scripts.items()):
+        h = script.settings(recipe, **changes)
+        runs[recipe, name] = _ready(script, data, h, precision, args.compile, args.seed)
+    totals = time_steps(runs, args.rounds)
+    rows = [["recipe", *(f"ms a step, {name}" for name in scripts), "this one's time (range)"]]
+    for recipe in args.recipes:
+        theirs, ours = (
+            [total / runs[recipe, name].schedule.steps for total in totals[recipe, name]]
+            for name in scripts
+        )
+        medians = (f"{1e3 * statistics.median(times):.1f}" for times in (theirs, ours))
+        rows.append([recipe, *medians, _spread([a / b for a, b in zip(ours, theirs, strict=True)])])
+    print(f"Measured: medians of {args.rounds} interleaved rounds", common.as_text(rows), sep="\n")
 
 
 def profile(run: main.Run, path: Path) -> None:
@@ -102,35 +164,6 @@ def profile(run: main.Run, path: Path) -> None:
     print(profiler.key_averages().table(sort_by=order, row_limit=15, max_name_column_width=40))
     profiler.export_chrome_trace(str(path))
     print(f"Open {path} at https://ui.perfetto.dev")
-
-
-def airbench_runner(data: main.Data, device: torch.device) -> Callable[[int], tuple[float, float]]:
-    """airbench94 from PyPI on our clock: whitening, training and TTA, with its data preloaded."""
-    import airbench
-
-    with tempfile.TemporaryDirectory() as folder:  # its loader takes these in place of a download
-        for name, images, labels in (("train", *data[:2]), ("test", *data[2:4])):
-            saved = {
-                "images": images.permute(0, 2, 3, 1),
-                "labels": labels,
-                "classes": data.classes,
-            }
-            torch.save(saved, Path(folder, f"{name}.pt"))
-        recipe = airbench.lib_airbench94.hyp
-        how = {"batch_size": recipe["opt"]["batch_size"], "aug": recipe["aug"], "altflip": True}
-        loader = airbench.CifarLoader(folder, train=True, gpu=device, **how)
-        tester = airbench.CifarLoader(folder, train=False, batch_size=2000, gpu=device)
-
-    def run(seed: int) -> tuple[float, float]:
-        torch.manual_seed(seed)
-        loader.epoch, loader.proc_images, net = 0, {}, airbench.make_net94()
-        with mock.patch.object(airbench.utils, "CifarLoader", return_value=tester):
-            started = main.now(device)
-            net = airbench.train94(loader, make_net=lambda: net, verbose=False)
-            accuracy = airbench.evaluate(net, tester, tta_level=2)
-        return main.now(device) - started, accuracy
-
-    return run
 
 
 def print_whole_runs(args: argparse.Namespace, data: main.Data, device: torch.device) -> None:
@@ -166,12 +199,15 @@ def bench(argv: Sequence[str] | None = None) -> None:
     add("--recipes", nargs="+", choices=main.RECIPES, default=list(main.RECIPES))
     add("--rounds", type=common.at_least(0), default=5, help="of timing; 0 only counts")
     add("--runs", type=common.at_least(0), help="whole runs of each; by default 5 on CUDA, else 0")
-    add("--profile", type=Path, nargs="?", const=Path("runs/profile"), metavar="DIR",
-        help="also give the time by operation, and write traces")  # fmt: skip
+    traces = "also give the time by operation, and write traces"
+    add("--profile", type=Path, nargs="?", const=Path("runs/profile"), metavar="DIR", help=traces)
+    add("--against", type=Path, metavar="FILE", help="only compare with another version of main.py")
     args = parser.parse_args(argv)
     changes = common.parse_settings(args.set)
     if "recipe" in changes:
         args.recipes = [changes.pop("recipe")]
+    if args.against:
+        return _print_against(args, changes)
     device, precision = main.choose_device(args.device, args.precision)
     settings = {  # the first recipe shows what the tuning is worth; the others run tuned
         (recipe, variant): main.settings(recipe, **changes | switches)
@@ -187,10 +223,7 @@ def bench(argv: Sequence[str] | None = None) -> None:
     data, name = loaded.to(device), main.prepare(device)
     print(f"\n{data.name} | {name} | {precision} | torch {torch.__version__}")
     for key, h in (settings if args.compile else eager).items():
-        net = main.SpeedyResNet(h, data.train_images.shape[1], len(data.classes))
-        runs[key] = run = main.Run(net, data, h, main.PRECISIONS[precision])
-        run.warm_up(compile=key[1] == "compiled")
-        run.start(args.seed)
+        runs[key] = run = _ready(main, data, h, precision, key[1] == "compiled", args.seed)
         if run.compiled:
             print(f"Compiling {key[0]} took {run.compile_seconds:.1f} s.")
     print_times(runs, args.rounds)

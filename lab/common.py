@@ -60,15 +60,8 @@ def split_pair(pair: str) -> tuple[str, str]:
 
 def parse_value(key: str, text: str) -> Any:
     """`text` as the type that `hyp` has for `key`, checked."""
-    value: Any = text
-    if key in main.hyp:
-        kind = type(main.hyp[key])
-        try:
-            value = main.switch(text) if kind is bool else kind(text)
-        except ValueError:
-            raise main.BadInput(f"{key} must be of type {kind.__name__}, not {text!r}") from None
-    main.settings(**{key: value})
-    return value
+    value = main.read_setting(text, main.hyp.get(key, ""))
+    return main.settings(**{key: value}).get(key, value)  # `recipe` is checked, but is no key
 
 
 def parse_settings(pairs: Iterable[str]) -> main.Hyp:

@@ -4,11 +4,13 @@ import contextlib
 import weakref
 from collections import Counter
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
-from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
@@ -84,28 +86,47 @@ class Meter(TorchDispatchMode):
         return out
 
 
-def meta_run(h: main.Hyp, dtype: torch.dtype = torch.float16) -> main.Run:
+class _Autocast(TorchFunctionMode):
+    """`meta` has no autocast. All that it does in our net is give weights their input's type."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.conv2d, F.linear):
+            args = tree_map_only(Tensor, lambda t: t.to(args[0].dtype), args)
+        return func(*args, **(kwargs or {}))
+
+
+def meta_run(
+    h: main.Hyp, dtype: torch.dtype = torch.float16, script: ModuleType = main
+) -> main.Run:
     """A run on tensors of CIFAR-10's size that hold nothing, ready for `epoch`."""
+
+    class Net(script.SpeedyResNet):  # type: ignore[name-defined]
+        def forward(self, x: Tensor) -> Tensor:
+            with _Autocast():
+                return super().forward(x)
+
     with torch.device("meta"):
         images = [torch.empty(n, 32, 32, 3, dtype=torch.uint8) for n in (50_000, 10_000)]
         x, x_test = (i.permute(0, 3, 1, 2) for i in images)
         y, y_test = (torch.empty(len(i), dtype=torch.int64) for i in images)
-    data = main.Data(x, y, x_test, y_test, main.CIFAR10_CLASSES, "meta")
-    run = main.Run(main.SpeedyResNet(h), data, h, dtype)
-    run.scale = main.Scale.of(x)
-    run.loader = main.Loader(data, h, run.scale, None)
+    data = script.Data(x, y, x_test, y_test, main.CIFAR10_CLASSES, "meta")
+    run = script.Run(Net(h), data, h, dtype)
+    run.scale = script.Scale.of(x)
+    run.loader = script.Loader(data, h, run.scale, None)
     return run
 
 
 @contextlib.contextmanager
-def as_on_cuda(meter: Meter, dtype: torch.dtype = torch.float16) -> Iterator[None]:
+def as_on_cuda(
+    meter: Meter, dtype: torch.dtype = torch.float16, script: ModuleType = main
+) -> Iterator[None]:
     """Take the Triton pool's path on `meta`, with its launches counted."""
 
     def launch(big: Tensor, small: Tensor, mask: Tensor, backward: bool) -> None:
         meter.add("pool_kernel", big.nbytes + small.nbytes + mask.nbytes)
 
-    passed = {(torch.device("meta"), dtype)}
-    with mock.patch.multiple(main, launch_pool=launch, KERNEL_PASSED=passed), meter:
+    names, passed = vars(script), {(torch.device("meta"), dtype)}
+    with main._swapped([(names, "launch_pool", launch), (names, "KERNEL_PASSED", passed)]), meter:
         yield
 
 
@@ -113,16 +134,21 @@ def first_steps(run: main.Run) -> dict[main.Phase, int]:
     return {run.schedule.phase(step): step for step in reversed(range(run.schedule.steps))}
 
 
-def count(h: main.Hyp, dtype: torch.dtype = torch.float16, kernel: bool = True) -> dict[str, Any]:
-    """Totals for a whole run, from one step of each phase, and the peak of its live tensors."""
-    run, meter, moved = meta_run(h, dtype), Meter(), Counter[str]()
+def count(
+    h: main.Hyp, dtype: torch.dtype = torch.float16, kernel: bool = True, script: ModuleType = main
+) -> dict[str, Any]:
+    """Totals for a whole run, from one step of each phase, and the peak of its live tensors.
+
+    It trims if `h["trim"]` says so. `script` may be another version of main.py.
+    """
+    run, meter, moved = meta_run(h, dtype, script), Meter(), Counter[str]()
     totals = {"steps": run.schedule.steps, "flops": 0, "operations": 0, "seconds": 0.0}
     meter.watch(run.data[:4], run.net.state_dict())
     run.ema.blend(0.0)
     meter.watch(run.ema.average)
     for phase, step in first_steps(run).items():
         run.step = step - 1 if (step + 1) % run.schedule.per_epoch == 0 else step
-        with as_on_cuda(meter, dtype) if kernel else meter:
+        with as_on_cuda(meter, dtype, script) if kernel else meter:
             steps = run.epoch()
             next(steps)  # this one also plans the epoch, and makes the optimizer's state
             run.step = step
@@ -132,5 +158,5 @@ def count(h: main.Hyp, dtype: torch.dtype = torch.float16, kernel: bool = True) 
             totals[key] += getattr(meter, key) * run.phases[phase]
         moved.update({name: n * run.phases[phase] for name, n in meter.bytes.items()})
     with meter:
-        main.evaluate(run.net, run.data.test_images[: h["batch_size"]], run.scale, h, dtype)
+        script.evaluate(run.net, run.data.test_images[: h["batch_size"]], run.scale, h, dtype)
     return totals | {"bytes": moved, "peak": meter.peak}

@@ -116,7 +116,7 @@ def record_run(argv: Sequence[str] | None = None) -> None:
         "confusion": pairs.bincount(minlength=classes**2).view(classes, classes).tolist(),
         "filters": net.stem.filters.tolist(),
     }
-    name = common.digest([record["data_hash"], record["hyp"], args.seed])[:8]
+    name = main.identity(record["data_hash"], record["hyp"], record["precision"], args.seed)[:8]
     common.write_json(path := args.out / f"dynamics-{name}.json", "dynamics", content)
     main.append_result(args.out / "results.jsonl", record)
     print(f"Saved as {path}")

@@ -67,7 +67,8 @@ def section(title: str, text: str, *parts: str) -> str:
 def setting_of(record: dict[str, Any]) -> str:
     recipe = record.get("recipe", "speedy")
     usual = main.hyp | main.RECIPES.get(recipe, {})
-    changed = {k: v for k, v in record.get("hyp", {}).items() if v != usual.get(k)}
+    h = main.stored_settings(record.get("hyp", usual))
+    changed = {key: value for key, value in h.items() if value != usual.get(key)}
     what = [record.get("data"), recipe, common.describe(changed), record.get("precision")]
     own = "own model or optimizer" if record.get("custom") else None
     return ", ".join(str(word) for word in [*what, own] if word)

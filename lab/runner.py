@@ -2,11 +2,11 @@
 
 import argparse
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import main
-from lab.common import digest, own_device
+from lab.common import own_device
 from lab.store import Store
 
 Record = dict[str, Any]
@@ -19,13 +19,25 @@ class Runner:
         self.store = Store(args.out, args.storage)
         self.data = main.load_data(args.data, args.image_size)
         self.data_hash = main.select(self.data, main.settings())[1]
+        self._old_keys = dict(self._stored_runs())
+
+    def _identity(self, h: main.Hyp, seed: int) -> str:
+        return main.identity(self.data_hash, h, self.precision, seed)
+
+    def _stored_runs(self) -> Iterator[tuple[str, str]]:
+        """Each run's identity today and its key. They differ once you add a setting to `hyp`."""
+        for key, record in self.store.items():
+            h, seed = record.get("hyp", {}), record["seed"]
+            if key == self._identity(h, seed):  # it is of this data and precision
+                yield self._identity(main.stored_settings(h), seed), key
 
     def hyp(self, changes: main.Hyp) -> main.Hyp:
         overrides = self.base | changes
         return main.settings_for(self.data, overrides.pop("recipe", "speedy"), overrides)
 
     def key(self, changes: main.Hyp, seed: int) -> str:
-        return digest([self.data_hash, self.hyp(changes), self.precision, seed])
+        identity = self._identity(self.hyp(changes), seed)
+        return self._old_keys.get(identity, identity)
 
     def train(self, changes: main.Hyp, seed: int) -> Record:
         how: Any = {"device": self.device, "precision": self.precision, "compile": self.compile}

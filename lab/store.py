@@ -28,6 +28,12 @@ RUNS = sql.Table(
 )
 
 
+def _record(row: sql.Row[Any]) -> dict[str, Any]:
+    if row.format > FORMAT:
+        raise main.BadInput("this study is in a newer format; update speedy-cifar")
+    return json.loads(row.record)
+
+
 class Store:
     def __init__(self, folder: Path, url: str | None = None) -> None:
         self.locks, self.shared = folder / ".locks", url is not None
@@ -81,9 +87,10 @@ class Store:
 
     def get(self, key: str) -> dict[str, Any] | None:
         row = self.connection.execute(RUNS.select().where(RUNS.c.key == key)).first()
-        if row and row.format > FORMAT:
-            raise main.BadInput("this study is in a newer format; update speedy-cifar")
-        return json.loads(row.record) if row else None
+        return _record(row) if row else None
+
+    def items(self) -> list[tuple[str, dict[str, Any]]]:
+        return [(row.key, _record(row)) for row in self.connection.execute(RUNS.select())]
 
     def once(self, key: str, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """The record under `key`, from `run` if nobody has made it yet."""

@@ -1,13 +1,17 @@
+import contextlib
 import os
 
 import pytest
 import torch
-from hypothesis import settings
 
 import main
 
-settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
-settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # tests/test_cuda.py must run with pytest alone
+    from hypothesis import settings
+
+    seeded = {"derandomize": True, "database": None}
+    settings.register_profile("seeded", deadline=None, max_examples=25, **seeded)
+    settings.load_profile("seeded")
 
 
 def pytest_runtest_setup(item):

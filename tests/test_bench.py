@@ -3,7 +3,9 @@ import json
 import pytest
 import torch
 
+import main
 from lab import bench, cost
+from tests.helpers import SOURCE, Watch, edited, one_line
 
 
 def test_the_meter_on_sums_done_by_hand():
@@ -23,3 +25,27 @@ def test_the_benchmark_runs_and_leaves_a_trace(tiny_file, tmp_path, capsys):
     assert all(words in said for words in ("bounds, not measurements", "1.00x", "whole runs"))
     events = json.loads((tmp_path / "speedy-tuned.json").read_text())["traceEvents"]
     assert any(event["name"] == "aten::convolution_backward" for event in events)
+
+
+def test_meta_casts_as_autocast_does(tiny, recipe):
+    h, seen = main.settings(recipe, width=8, batch_size=32), []
+    real = main.Run(main.SpeedyResNet(h), tiny, h, torch.bfloat16)
+    for run in (cost.meta_run(h, torch.bfloat16), real):
+        _, images, targets = next(run.noise())
+        with Watch() as watch:
+            run.learn(images, targets)
+        heavy = [(name, ts) for name, ts in watch.inputs() if "convolution" in name or "mm" in name]
+        seen.append([(name, [(t.shape, t.dtype) for t in ts]) for name, ts in heavy])
+    assert len(seen[0]) > 15 and seen[0] == seen[1]
+
+
+def test_against_another_version(tiny_file, tmp_path, capsys):
+    more = ("        return x + y if self.residual else y", "        return (x + y).clone()")
+    (other := tmp_path / "other.py").write_text(edited(SOURCE, more))
+    small = "--device cpu --rounds 1 --recipes speedy --set width=8 batch_size=32 epochs=1".split()
+    bench.bench(["--data", tiny_file, "--against", str(other), *small])
+    lines = capsys.readouterr().out.splitlines()
+    theirs, ours = (int(line.split()[-2]) for line in lines[2:4])
+    assert theirs == ours + 3 and "ms a step, other.py" in lines[-2]
+    assert main.exit_status(lambda: bench.bench(["--against", "nowhere.py"])) == 2
+    one_line(capsys, "--against nowhere.py")

@@ -173,8 +173,20 @@ print("imported")
 from IPython.core.interactiveshell import InteractiveShell
 sys.argv = ["ipykernel_launcher.py", "-f", "kernel.json"]
 cell = open(main.__file__).read().replace("main([])", "main('--data demo --epochs 0.1'.split())")
-InteractiveShell.instance().run_cell(cell).raise_error()"""
+InteractiveShell.instance().run_cell(cell + "\\nnet.head, record['accuracy']").raise_error()"""
     done = python("-c", code, cwd=tmp_path)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.startswith("imported\n")
     assert "not CIFAR-10" in done.stdout and "with TTA" in done.stdout
+
+
+def test_a_notebook_keeps_its_flags_and_data_and_can_look_at_the_run(tiny_file, tmp_path):
+    code = f"""from IPython.core.interactiveshell import InteractiveShell
+shell = InteractiveShell.instance()
+magic = "%run -i {ROOT / "main.py"} --data {tiny_file} {" ".join(FLAGS)}"
+again = "train(mine, width=8, epochs=1, verbose=False)[1]['data']"
+look = "print('SEEN', type(net).__name__, record['hyp']['width'], %s)" % again
+for cell in (magic, "mine = load_data({tiny_file!r})._replace(name='mine')", magic, look):
+    shell.run_cell(cell).raise_error()"""
+    done = python("-c", code, cwd=tmp_path)
+    assert "SEEN SpeedyResNet 8 mine" in done.stdout, done.stdout + done.stderr

@@ -1,23 +1,44 @@
+"""All that needs an NVIDIA GPU. It imports only torch, torchvision and pytest."""
+
 import pytest
 import torch
 
 import main
-from tests.helpers import finish, started
+from tests.helpers import finish, started, train
+from tests.test_pool import check_against_pytorch
 
 pytestmark = pytest.mark.cuda
+GPU = {"device": "cuda", "precision": "fp16"}
 
 
-@pytest.mark.parametrize("compile", [False, True])
-def test_every_fast_path_runs_and_learns(demo, recipe, compile):
+def test_the_pool_kernel():
+    check_against_pytorch(main.mask_pool, "cuda")
+    assert main.check_pool_kernel(main.choose_device("cuda")[0], torch.float16) is None
+
+
+def test_the_resize():
+    images = torch.randn(64, 3, 32, 32)
+    small = main.resize(images.cuda(), (24, 24)).cpu()
+    torch.testing.assert_close(small, main.resize(images, (24, 24)), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{"graphs": False}, {}, {"trim_on_gpu": True}], ids=str)
+def test_every_fast_path_runs_and_learns(demo, recipe, options):
     for seed in range(2):
-        record = main.train(demo, recipe, seed=seed, device="cuda", compile=compile)[1]
-        assert record["accuracy"] > 0.8 and record["compiled"] == compile and not record["notes"]
+        record = main.train(demo, recipe, seed=seed, device="cuda", **options)[1]
+        assert record["accuracy"] > 0.8 and not record["notes"]
+        assert record["graphed"] == record["hyp"]["graphs"]
 
 
-@pytest.mark.parametrize("compile", [False, True])
-def test_no_step_waits(tiny, recipe, compile):
-    run = started(tiny.to(torch.device("cuda:0")), recipe, torch.float16, compile, full_epochs=1)
-    assert bool(run.graphs) == compile
+def test_only_the_cpu_trims_by_default(tiny):
+    assert train(tiny, **GPU)[1]["flops"] == train(tiny, trim=False)[1]["flops"]
+
+
+@pytest.mark.parametrize("graphs", [False, True])
+def test_no_step_waits(tiny, recipe, graphs):
+    data = tiny.to(torch.device("cuda:0"))
+    run = started(data, recipe, torch.float16, graphs=graphs, full_epochs=1)
+    assert bool(run.graphs) == graphs
     torch.cuda.set_sync_debug_mode("error")
     try:
         finish(run)
@@ -26,8 +47,34 @@ def test_no_step_waits(tiny, recipe, compile):
     assert run.totals.isfinite().all()
 
 
+def test_a_compiled_step_is_graphed_and_learns(demo):
+    """One shape, to be quick. lab/gpu.py compiles both recipes whole."""
+    one_shape = {"start_scale": 1.0, "sample_share": 1.0, "stem_bias_steps": 0}
+    record = main.train(demo, "fast", device="cuda", compile=True, **one_shape)[1]
+    assert record["compiled"] and record["graphed"] and not record["notes"]
+    assert record["accuracy"] > 0.8
+
+
 @pytest.mark.cifar
 @pytest.mark.parametrize("compile", [False, True])
 def test_a_full_run(cifar, recipe, compile):
     record = main.train(cifar, recipe, device="cuda", compile=compile)[1]
     assert record["accuracy"] > 0.936 and record["peak_memory_bytes"] <= 2 * 2**30
+    assert record["compiled"] == compile and record["graphed"] and not record["notes"]
+
+
+def test_a_failed_capture_falls_back(demo, monkeypatch):
+    """Last, since if this fails the process may be unfit for any other test."""
+    real, stream = main.loss_of, torch.cuda.current_stream()
+
+    def waits(*args):
+        loss, *rest = real(*args)
+        loss.item()  # a capture forbids this
+        return loss, *rest
+
+    with monkeypatch.context() as patch:
+        patch.setattr(main, "loss_of", waits)
+        record = main.train(demo, device="cuda")[1]
+    assert record["accuracy"] > 0.8 and "CUDA graphs are off" in record["notes"][0]
+    assert torch.cuda.current_stream() == stream
+    assert main.train(demo, device="cuda")[1]["graphed"]

@@ -6,27 +6,12 @@ from unittest import mock
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import FlopCounterMode
 
 import main
 from lab import cost
 from lab.fp16 import TensorCores
-from tests.helpers import finish, started, train
-
-
-class Watch(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        out = func(*args, **(kwargs or {}))
-        self.calls.append((func, args, kwargs or {}, out))
-        return out
-
-    def inputs(self):
-        return [(f.overloadpacket.__name__, cost.tensors(a, k)) for f, a, k, _ in self.calls]
+from tests.helpers import Watch, finish, started, train
 
 
 def telling_steps(run):
@@ -102,6 +87,56 @@ def test_the_backward_pass_shortens_once_the_stems_bias_rests():
 
 def test_fast_keeps_to_its_budget():
     assert cost.count(main.settings("fast"))["flops"] <= 0.16e15
+    untrimmed = cost.count(main.settings("fast", trim=False))["flops"]
+    assert untrimmed == pytest.approx(0.176e15, abs=0.0005e15)
+
+
+def test_muon_takes_at_most_18_products_a_step():
+    run = cost.meta_run(main.settings("fast"))
+    with Watch() as watch:
+        next(run.epoch())
+    assert 0 < sum(name.endswith("bmm") for name, _ in watch.inputs()) <= 18
+
+
+def test_the_resize_is_one_that_cuda_does_in_parallel():
+    """UpSampleBilinear2d.cu asks for channels-last and at least 16 channels."""
+    images = torch.randn(6, 3, 32, 20).contiguous(memory_format=torch.channels_last)
+    with Watch() as watch:
+        small = main.resize(images, (24, 15))
+    ((given,),) = [tensors for name, tensors in watch.inputs() if "bilinear" in name]
+    assert given.shape[1] >= 16 and given.stride(1) == 1 and cost.channels_last(small)
+    plain = torch.nn.functional.interpolate(images, (24, 15), mode="bilinear")
+    torch.testing.assert_close(small, plain)
+
+
+@pytest.mark.parametrize(
+    "device, asked, trims", [("cpu", False, True), ("cuda", False, False), ("cuda", True, True)]
+)
+def test_a_gpu_trims_only_if_asked(tiny, monkeypatch, device, asked, trims):
+    run = started(tiny, trim_on_gpu=asked)
+    run.device = torch.device(device)
+    monkeypatch.setattr(main, "_check_swaps", lambda *_: None)
+    monkeypatch.setattr(torch, "randn", lambda *_, **__: None)
+    assert run._choose_tricks() == {"fold", "mask_pool"} | ({"trim"} if trims else set())
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_no_operation_first_runs_on_the_training_clock(tiny, recipe, precision, monkeypatch):
+    kinds, real = {}, main.Clocks.on
+
+    @contextlib.contextmanager
+    def on(clocks, name):
+        with real(clocks, name), Watch() as watch:
+            yield
+        for func, args, options, _ in watch.calls:
+            tensors = [] if func.is_view else cost.tensors(args, options)  # a view has no kernel
+            shapes = [t.shape for t in tensors if "convolution" in str(func)]  # cuDNN tries each
+            kinds.setdefault(name, set()).add((func, frozenset(t.dtype for t in tensors), *shapes))
+
+    monkeypatch.setattr(main.Clocks, "on", on)
+    train(tiny, recipe, precision=precision, epochs=6, full_epochs=1, pnorm=True)
+    assert kinds["train"] - kinds["setup"] == set()
+    assert len(kinds["train"]) > 70
 
 
 def test_live_tensors_fit_two_gib_with_the_kernel_or_without(recipe):
@@ -168,30 +203,3 @@ def test_a_failed_compile_is_one_line_and_the_plain_run(tiny, monkeypatch, capsy
     record = train(tiny, compile=True)[1]
     assert not record["compiled"] and record["logits"].equal(plain["logits"])
     assert capsys.readouterr().err.splitlines() == record["notes"] and "g++" in record["notes"][0]
-
-
-class PretendGraph(Watch):
-    """Like a CUDA graph, it replays the same operations on the same memory and host numbers."""
-
-    @torch.no_grad()
-    def replay(self):
-        for func, args, kwargs, out in self.calls:
-            if not func.is_view and func.namespace == "aten":
-                fresh = func(*args, **kwargs)
-                for old, new in zip(cost.tensors(out), cost.tensors(fresh), strict=True):
-                    old.data.copy_(new)
-
-
-def test_a_recorded_step_replays_as_the_eager_run(tiny, recipe, monkeypatch):
-    options = {"epochs": 3, "full_epochs": 1, "pnorm": True}
-    monkeypatch.setattr(torch, "compile", lambda f, **_: f)
-    unrecorded = finish(started(tiny, recipe, compile=True, **options))
-    pretend = {"Stream": mock.Mock(), "current_stream": mock.Mock(), "CUDAGraph": PretendGraph}
-    pretend |= {"stream": contextlib.nullcontext, "graph": lambda graph, stream: graph}
-    monkeypatch.setattr(main, "GRAPH_DEVICES", ("cpu",))
-    with mock.patch.multiple(torch.cuda, **pretend):
-        run = started(tiny, recipe, compile=True, **options)
-    assert len(run.graphs) == len(run.phases), run.notes
-    run.learn = None
-    torch.testing.assert_close(finish(run).net.state_dict(), unrecorded.net.state_dict())
-    torch.testing.assert_close(run.net.head.weight.grad, unrecorded.net.head.weight.grad)

@@ -9,7 +9,8 @@ from tests.helpers import started, train
 
 
 @pytest.mark.parametrize("size", [(32, 32), (28, 28), (24, 24), (9, 9), (17, 22)])
-def test_the_tuned_net_has_the_plain_nets_values_and_gradients(recipe, size):
+@pytest.mark.parametrize("tuned", [False, True])
+def test_the_net_has_the_references_values_and_gradients(recipe, size, tuned):
     net = main.SpeedyResNet(main.settings(recipe, width=8)).to(memory_format=torch.channels_last)
     net.double().stem.filters.normal_()
     weights = {
@@ -17,7 +18,10 @@ def test_the_tuned_net_has_the_plain_nets_values_and_gradients(recipe, size):
         for k, t in net.state_dict().items()
     }
     x, pull = torch.randn(16, 3, *size).double(), torch.randn(16, 10)
-    ours = net(x.contiguous(memory_format=torch.channels_last))
+    swaps = main._swaps(net, {"trim", "fold", "mask_pool"} if tuned else set())
+    assert len(swaps) == tuned * (7 if recipe == "speedy" else 6)
+    with main._swapped(swaps):
+        ours = net(x.contiguous(memory_format=torch.channels_last))
     plain = reference.network(weights, x, fast=recipe == "fast")
     torch.testing.assert_close(ours, plain)
     for logits in (ours, plain):

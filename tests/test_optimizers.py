@@ -114,7 +114,8 @@ def test_the_result_is_the_average_even_between_multiples(tiny):
 
 
 def test_a_fraction_of_an_epoch_is_no_harder_than_a_whole_one(tiny, monkeypatch):
+    run = started(tiny, "fast", full_epochs=1, sample_share=0.5, epochs=2.25)
     counts, real = [], main.hard_examples
     monkeypatch.setattr(main, "hard_examples", lambda *a: counts.append(a[1]) or real(*a))
-    assert finish(started(tiny, "fast", full_epochs=1, sample_share=0.5, epochs=2.25)).step == 9
+    assert finish(run).step == 9
     assert counts == [64, 64]

@@ -86,9 +86,3 @@ def test_it_steps_aside_with_one_line(monkeypatch, capsys, launch, reason):
     note = main.check_pool_kernel.__wrapped__(torch.device("cpu"), torch.float32, 2)
     assert reason in note and capsys.readouterr().err.splitlines() == [note]
     check_against_pytorch(main.best_pool, shapes=SHAPES[:1])
-
-
-@pytest.mark.cuda
-def test_the_kernel_on_a_gpu():
-    check_against_pytorch(main.mask_pool, "cuda")
-    assert main.check_pool_kernel(*[main.choose_device("cuda")[0], torch.float16]) is None

@@ -109,6 +109,29 @@ def test_a_study_gives_its_answer_again_with_no_training(stored, no_training, qu
     assert json.loads((stored / old.name).read_text()) == json.loads(old.read_text())
 
 
+def test_every_new_setting_says_which_value_gives_the_release():
+    assert main.hyp.keys() == RECORDS["speedy"]["hyp"].keys() | main._ADDED.keys()
+
+
+def test_every_setting_counts_in_a_runs_identity():
+    h = main.settings()
+    others = [h | {key: "other"} for key in [*h, "new"]]
+    assert len({main.identity("data", each, "fp32", 0) for each in [h, *others]}) == len(h) + 2
+
+
+def test_a_setting_of_ones_own_loses_no_stored_run(stored, no_training, monkeypatch, capsys):
+    monkeypatch.setitem(main.hyp, "betas", (0.8, 0.9))
+    resume = [*pin.WHERE, *pin.FLAGS, "--resume"]
+    compare = [*pin.QUESTIONS[0].split(), *pin.WHERE, *pin.SET]
+    assert main.main(resume) == 0 and "1 of 1 runs" in capsys.readouterr().out
+    sweep.sweep(compare)
+    with pytest.raises(pytest.fail.Exception, match="made again"):
+        main.main([*resume, "--betas", "0.5,0.9"])
+    for change in (["betas=0.5,0.9"], ["graphs=off"], ["--precision", "bf16"]):
+        with pytest.raises(pytest.fail.Exception, match="made again"):
+            sweep.sweep([*compare, *change])
+
+
 def test_the_report_shows_all_of_it(stored):
     report.report(["."])
     page = (stored / "report.html").read_text()

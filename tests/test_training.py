@@ -7,7 +7,7 @@ from torch import nn
 import main
 from tests.helpers import finish, started, train
 
-SPEED_ALONE = ["channels_last", "trim", "fold", "mask_pool"]  # tests/test_gpu_proofs.py has them
+SPEED_ALONE = "channels_last trim trim_on_gpu fold mask_pool graphs".split()  # see test_gpu_proofs
 FAST_ONLY = {
     "sample_share": 1.0, "full_epochs": 0, "hard_examples": False, "grow_until": 0.2,
     "stem_bias_steps": 0, "muon_lr": 0.1, "muon_momentum": 0.3, "muon_rescale": False,
@@ -95,7 +95,7 @@ def test_what_is_on_each_clock(tiny, monkeypatch):
         monkeypatch.setattr(main.Run, name, costly)
     record = train(tiny, eval_every=1)[1]
     clocks = [record[f"{clock}_seconds"] for clock in ("setup", "train", "eval")]
-    assert clocks == [1000, 108, 10_000]
+    assert clocks == [1000 + 102, 108, 10_000]  # the warm-up starts a loop, and takes two steps
 
 
 def test_a_set_smaller_than_a_batch_in_any_shape(recipe):
@@ -139,3 +139,34 @@ def test_each_gpu_gets_a_precision_that_it_is_fast_at(monkeypatch, capability, p
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
     assert main.best_precision(torch.device("cuda")) == precision
     assert main.best_precision(torch.device("mps")) == "fp32"
+
+
+@pytest.mark.parametrize(
+    "cards, visible, cuda, words",
+    [
+        ("GPU 0: NVIDIA A100", None, "13.0", "driver for CUDA 13.0"),
+        ("Failed to initialize NVML: Driver/library version mismatch", None, "13.0", "driver"),
+        ("GPU 0: NVIDIA A100", None, None, "has no CUDA"),
+        ("GPU 0: NVIDIA A100", "", "13.0", None),
+        ("No devices found.", None, "13.0", None),
+    ],
+)
+def test_an_unusable_card_is_told_once(
+    tiny, tmp_path, monkeypatch, capsys, cards, visible, cuda, words
+):
+    (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{cards}'\n")
+    tool.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if visible is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: False)
+    main._warn_of_idle_gpu.cache_clear()
+    train(tiny, epochs=0.25, device="cpu")
+    assert not capsys.readouterr().err
+    for _ in range(2):
+        train(tiny, epochs=0.25, device="auto")
+    lines = capsys.readouterr().err.splitlines()
+    assert [words in line for line in lines] == ([True] if words else [])

@@ -1,0 +1,144 @@
+"""The three parts of main.py, the short file, and the edits of docs/hacking.md."""
+
+import ast
+import pickle
+import re
+import runpy
+
+import pytest
+import torch
+from torchvision.datasets import CIFAR10
+
+import main
+from lab import core
+from tests.helpers import ROOT, SMALL, SOURCE, edited, finish, imported, python, train
+
+PART_1 = SOURCE.partition("\n# PART 2.")[0]
+SHORT = SMALL | {"full_epochs": 1}
+PLAIN = {"trim": False, "fold": False}  # these round differently; the test in fp64 covers them
+
+
+def documented_edits():
+    """For each heading of the page, the (old, new) of its diffs."""
+    for section in (ROOT / "docs/hacking.md").read_text().split("\n## "):
+        edits = []
+        for diff in re.findall(r"(?s)```diff\n(.*?)```", section):
+            lines = diff.splitlines(keepends=True)
+            edits.append(["".join(x[1:] for x in lines if x[0] != drop) for drop in "+-"])
+        if edits:
+            yield section.splitlines()[0], edits
+
+
+EDITS = dict(documented_edits())
+
+
+@pytest.fixture(autouse=True)
+def on_the_cpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # the short file sets it
+
+
+def speedrun(script, data, recipe, seed=0, **changes):
+    h = script.hyp | script.RECIPES[recipe] | SHORT | changes
+    return script.speedrun(script.Data(*data), h, seed)
+
+
+def assert_same_weights(a, b):
+    torch.testing.assert_close(a.state_dict(), b.state_dict(), atol=0, rtol=0)
+
+
+def test_part_1_is_short_and_plain():
+    nodes = list(ast.walk(ast.parse(PART_1)))
+    assert len(PART_1.splitlines()) < 800 and "fmt: " not in SOURCE
+    assert not any(isinstance(node, ast.Try | ast.Raise) for node in nodes)
+    assert not re.search(r"isinstance|autograd|suppress", PART_1)
+
+
+def test_each_setting_has_a_line_and_a_reason():
+    lines = re.findall(r'(?m)^ +"(\w+)": [^"#]*(?:"\w+")?,  # \S', PART_1)
+    assert lines == [*main.hyp, *(key for changes in main.RECIPES.values() for key in changes)]
+
+
+@pytest.mark.parametrize("flags", [[], ["--speed"]])
+def test_the_short_file_trains_as_main_does(tiny, tmp_path, flags):
+    written = python("lab/core.py", *flags, check=True).stdout
+    short = imported(path := tmp_path / "speedrun.py", written)
+    lint = python("-m", "ruff", "check", "--isolated", "--select=F", path)
+    assert lint.returncode == 0, lint.stdout  # no part needs a name from below it
+    assert hasattr(short, "Run") == bool(flags) and not hasattr(short, "train")
+    for recipe in main.RECIPES:
+        for changes in ({}, {"validation": 0.25, "subset": 0.75}):
+            net, accuracy = speedrun(short, tiny, recipe, 3, **changes)
+            ours, record = train(tiny, recipe, seed=3, **SHORT | changes | ({} if flags else PLAIN))
+            assert_same_weights(net, ours)
+            assert accuracy == record["accuracy"]
+
+
+def test_the_tuned_run_differs_from_the_plain_one_only_by_rounding(tiny, recipe):
+    """In fp64: in fp32 a last bit can change which value wins a maximum, and the gap then grows."""
+    h, weights = main.settings(recipe, **SHORT), []
+    for kind in (main.Loop, main.Run):
+        torch.manual_seed(0)
+        run = kind(main.SpeedyResNet(h).double(), tiny, h, torch.float64)
+        run.start(0)
+        run.loader.error = run.loader.error.double()
+        weights.append(finish(run).net.state_dict())
+    assert run._tricks == {"trim", "fold", "mask_pool"}
+    torch.testing.assert_close(*weights, atol=1e-10, rtol=1e-10)
+
+
+def test_the_short_file_gets_cifar_from_torchvision(tiny, tmp_path, monkeypatch):
+    """Small files stand where its download would be, with their checksums let through."""
+    (folder := tmp_path / "data/cifar-10-batches-py").mkdir(parents=True)
+    parts = [*zip(tiny[0].chunk(5), tiny[1].chunk(5), strict=True), tiny[2:4]]
+    for name, (images, labels) in zip(main.BATCHES, parts, strict=True):
+        batch = {"data": images.flatten(1).numpy(), "labels": labels.tolist()}
+        (folder / name).write_bytes(pickle.dumps(batch))
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": tiny.classes}))
+    monkeypatch.setattr(f"{CIFAR10.__module__}.check_integrity", lambda *_: True)
+    monkeypatch.chdir(tmp_path)
+    small = ('RECIPES["speedy"])', f'RECIPES["speedy"] | {SMALL})')
+    (tmp_path / "speedrun.py").write_text(edited(core.short_file(), small))
+    net = runpy.run_path("speedrun.py", run_name="__main__")["net"]
+    assert_same_weights(net, train(tiny, **PLAIN)[0])
+
+
+def test_a_lost_heading_is_one_line(tmp_path, monkeypatch, capsys):
+    (script := tmp_path / "main.py").write_text(edited(SOURCE, ("# PART 2.", "#")))
+    monkeypatch.setattr(core, "_SCRIPT", script)
+    with pytest.raises(SystemExit, match="2"):
+        core.core([])
+    said = capsys.readouterr()
+    assert not said.out and said.err.count("\n") == 1 and "PART" in said.err
+
+
+def test_the_page_has_its_five_edits():
+    assert list(EDITS) == ["A layer", "The loss", "An augmentation", "The optimizer", "A setting"]
+
+
+@pytest.mark.parametrize("title", EDITS)
+def test_a_documented_edit_acts_alike_in_both_files(tiny, tmp_path, recipe, title):
+    short = imported(tmp_path / "short.py", edited(core.short_file(), *EDITS[title]))
+    whole = imported(tmp_path / "whole.py", edited(SOURCE, *EDITS[title]))
+    net = train(tiny, recipe, whole, epochs=1, **PLAIN)[0]
+    assert_same_weights(speedrun(short, tiny, recipe, epochs=1)[0], net)
+    record, usual = (train(tiny, recipe, script, epochs=1)[1] for script in (whole, main))
+    assert not record["notes"] and (record["logits"] - usual["logits"]).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("return super().forward(x)", "return super().forward(x).tanh()"),
+        ("self.pool(self.conv1(x))", "self.pool(self.conv1(x).flip(3))"),
+        ("white = F.conv2d(x, self.filters)", "white = F.conv2d(x, self.filters).abs()"),
+        ("return F.max_pool2d(x, 2)\n", "return F.avg_pool2d(x, 2)\n"),
+    ],
+)
+def test_part_2_steps_aside_for_an_edit_that_it_would_undo(tiny, tmp_path, capsys, edit):
+    whole = imported(tmp_path / "whole.py", edited(SOURCE, edit))
+    record = train(tiny, script=whole)[1]
+    (note,) = capsys.readouterr().err.splitlines()
+    assert record["notes"] == [note] and "tuned net is off" in note
+    plain = train(tiny, script=whole, trim=False, fold=False, mask_pool=False)[1]
+    assert record["logits"].equal(plain["logits"])

@@ -20,12 +20,10 @@ lint: .venv/dev.stamp
 
 lab: .venv/lab.stamp
 
-# Check every GPU path, then time them beside airbench.
+# Check every GPU path, then time them; beside airbench, if it can be had.
 gpu: .venv/dev.stamp
-	$(BIN)/python -c "import torch, sys; torch.cuda.is_available() or sys.exit('No CUDA device.')"
-	$(BIN)/pip install -q --no-deps airbench
-	$(BIN)/python -m pytest -m cuda
-	$(BIN)/python lab/bench.py --compile $(if $(CIFAR10_DIR),--data "$(CIFAR10_DIR)") $(ARGS)
+	-$(BIN)/pip install -q --no-deps --retries 0 airbench
+	$(BIN)/python lab/gpu.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,0 +1,203 @@
+"""All that only a GPU can show, in under ten minutes: the CUDA tests, whole runs and a profile.
+
+It needs no network, and only torch, torchvision, Triton and pytest. See docs/gpu.md.
+"""
+
+import argparse
+import contextlib
+import functools
+import importlib.util
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import main
+from lab import bench, common, peers
+
+_TESTS = Path(__file__).resolve().parents[1] / "tests/test_cuda.py"
+_MODES: dict[str, main.Hyp] = {
+    "eager": {"graphs": False},
+    "graphed": {},
+    "graphed and trimmed": {"trim_on_gpu": True},
+}
+
+
+class _Job(NamedTuple):
+    """What a part's process is given."""
+
+    name: str
+    args: argparse.Namespace
+    data_file: Path
+
+    def data(self) -> main.Data:
+        return main.Data(*torch.load(self.data_file, weights_only=True))
+
+    def seeds(self) -> range:
+        return range(self.args.seed, self.args.seed + self.args.runs)
+
+    def save(self, figures: dict[str, Any]) -> None:
+        line = {"format": main.FORMAT, "part": self.name} | figures
+        main.append_result(self.args.out / "figures.jsonl", line)
+
+
+class _Part(NamedTuple):
+    name: str
+    weight: float  # about the seconds that it may need; an estimate
+    work: Callable[[_Job], None]
+
+
+def _tests(job: _Job) -> None:
+    import pytest
+
+    # The whole runs that follow do the job of the tests on the real data.
+    sys.exit(pytest.main([str(_TESTS), "-v", "-m", "not cifar"]))
+
+
+def _whole_runs(recipe: str, options: main.Hyp, job: _Job) -> None:
+    data, args = job.data(), job.args
+    how: Any = {"device": args.device, "precision": args.precision, "eval_every": 0}
+    how |= common.parse_settings(args.set) | options
+    for seed in job.seeds():
+        job.save(main.train(data, recipe, seed=seed, verbose=False, **how)[1])
+
+
+def _airbench(job: _Job) -> None:
+    data, device = job.data(), main.choose_device(job.args.device)[0]
+    facts = {"data": data.name, "device": main.prepare(device), "precision": "fp16"}
+    run = peers.airbench_runner(data, device)
+    run(job.args.seed)  # its warm-up
+    for seed in job.seeds():
+        seconds, accuracy = run(seed)
+        job.save(facts | {"seed": seed, "seconds": seconds, "accuracy": accuracy})
+
+
+def _profile(job: _Job) -> None:
+    """Of the eager step, in which each kernel has its operation's name."""
+    args = job.args
+    device, precision = main.choose_device(args.device, args.precision)
+    main.prepare(device)
+    for recipe in args.recipes:
+        h = main.settings(recipe, **common.parse_settings(args.set) | _MODES["eager"])
+        run = bench._ready(main, job.data().to(device), h, precision, False, args.seed)
+        table = args.out / f"profile-{recipe}.txt"
+        with table.open("w", encoding="utf-8") as file, contextlib.redirect_stdout(file):
+            bench.profile(run, table.with_suffix(".json"))
+        print(table.read_text(encoding="utf-8"))
+
+
+def _parts(recipes: list[str]) -> list[_Part]:
+    """Compiling comes late, where it gets the time that the rest did not need."""
+    parts = [_Part("tests", 110, _tests)]
+    for recipe in recipes:
+        for mode, options in _MODES.items():
+            parts += [
+                _Part(f"{recipe} {mode}", 35, functools.partial(_whole_runs, recipe, options))
+            ]
+    if importlib.util.find_spec("airbench"):
+        parts += [_Part("airbench94", 40, _airbench)]
+    else:
+        main.say("To time airbench too: pip install --no-deps airbench")
+    for recipe in recipes:
+        compiled = functools.partial(_whole_runs, recipe, {"compile": True})
+        parts += [_Part(f"{recipe} compiled", 70 if recipe == "speedy" else 130, compiled)]
+    return [*parts, _Part("profile", 30, _profile)]
+
+
+def _attempt(part: _Part, job: _Job, seconds: float) -> str:
+    """In a process of its own, since a CUDA error spoils its process and a hang never ends."""
+    process = multiprocessing.get_context("spawn").Process(target=part.work, args=(job,))
+    process.start()
+    try:
+        process.join(seconds)
+        return {None: "out of time", 0: "done"}.get(process.exitcode, "failed")
+    finally:
+        process.kill()
+        process.join()
+
+
+def _load(path: str | None) -> main.Data:
+    try:
+        return main.load_data(path)
+    except main.BadInput as error:
+        if path:
+            raise
+        main.say(f"Timing on noise of CIFAR-10's size, so accuracies mean nothing: {error}")
+    images, labels = (
+        torch.randint(256, (60_000, 32, 32, 3), dtype=torch.uint8),
+        torch.arange(60_000) % 10,
+    )
+    arrays = images[:50_000], labels[:50_000], images[50_000:], labels[50_000:]
+    return main.make_data(*arrays, name="noise (not CIFAR-10)")
+
+
+def _table(lines: list[dict[str, Any]]) -> list[list[str]]:
+    rows = [["part", "outcome", "s (training and TTA)", "accuracies", "notes"]]
+    for end in (line for line in lines if "outcome" in line):
+        runs = [line for line in lines if line["part"] == end["part"] and "accuracy" in line]
+        seconds = (r.get("seconds") or r["train_seconds"] + r["eval_seconds"] for r in runs)
+        times = " ".join(f"{s:.3f}" for s in seconds)
+        scores = " ".join(f"{run['accuracy']:.2%}" for run in runs)
+        notes = " ".join({note: None for run in runs for note in run.get("notes", ())})
+        rows.append([end["part"], end["outcome"], times, scores, notes])
+    return rows
+
+
+def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = main.Parser(description=__doc__)
+    add = parser.add_argument
+    add(
+        "--data",
+        default=os.environ.get("CIFAR10_DIR") or None,
+        metavar="PATH",
+        help="as for main.py",
+    )
+    add("--device", default="cuda", help="as for main.py")
+    add("--precision", default="auto", choices=["auto", *main.PRECISIONS])
+    add("--recipes", nargs="+", choices=main.RECIPES, default=list(main.RECIPES))
+    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="keys of hyp")
+    add("--seed", type=common.at_least(0), default=0, help="the first seed")
+    add("--runs", type=common.at_least(1), default=3, help="whole runs of each")
+    add("--only", nargs="+", metavar="WORD", help="only the parts whose names have one of these")
+    add("--seconds", type=common.at_least(1), default=550, help="for all the parts together")
+    add("--out", type=Path, default=Path("runs/gpu"), metavar="DIR")
+    args = parser.parse_args(argv)
+    if "recipe" in common.parse_settings(args.set):
+        parser.error("choose recipes with --recipes")
+    return args
+
+
+def gpu(argv: Sequence[str] | None = None) -> None:
+    args = _parse(argv)
+    device, precision = main.choose_device(args.device, args.precision)
+    parts = [p for p in _parts(args.recipes) if any(word in p.name for word in args.only or [""])]
+    if not parts:
+        raise main.BadInput("--only matches no part; try tests, graphed, compiled or profile")
+    main.check_writable("--out", figures := args.out / "figures.jsonl")
+    earlier, data = len(main.read_results(figures)), _load(args.data)
+    heading = f"{data.name} | {main.prepare(device)} | {precision} | torch {torch.__version__}"
+    deadline = time.monotonic() + args.seconds
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(tuple(data), data_file := Path(folder, "data.pt"))
+        for i, part in enumerate(parts):
+            share = part.weight / sum(later.weight for later in parts[i:])
+            seconds = share * (deadline - time.monotonic())
+            print(f"== {part.name}, in at most {seconds:.0f} s", flush=True)
+            job = _Job(part.name, args, data_file)
+            job.save({"outcome": _attempt(part, job, seconds)})
+    lines = main.read_results(figures)[earlier:]
+    print("", heading, common.as_text(_table(lines)), f"Saved in {figures}", sep="\n")
+    if lost := [line["part"] for line in lines if line.get("outcome", "done") != "done"]:
+        raise OSError(f"{', '.join(lost)} did not finish; see above, and repeat with --only")
+
+
+if __name__ == "__main__":
+    common.run_command(gpu)

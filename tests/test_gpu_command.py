@@ -1,0 +1,75 @@
+"""lab/gpu.py, on a CPU."""
+
+import os
+import time
+
+import torch
+
+import main
+from lab import gpu
+from tests.helpers import one_line, python
+
+SMALL = "--device cpu --recipes speedy --runs 2 --set width=8 batch_size=32 epochs=1".split()
+
+
+def test_it_runs_with_none_of_the_labs_libraries(tiny_file, tmp_path):
+    for name in ("optuna", "hypothesis", "scipy", "matplotlib", "sqlalchemy"):
+        (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError(name=__name__)")
+    bare = {"PYTHONPATH": str(tmp_path), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    where = "--data", tiny_file, "--out", tmp_path, "--only", "tests", "eager", "profile"
+    done = python("lab/gpu.py", *SMALL, *where, env=os.environ | bare)
+    assert done.returncode == 0, done.stdout + done.stderr
+    lines = main.read_results(tmp_path / "figures.jsonl")
+    said = [(line["part"], line.get("outcome") or line["seed"]) for line in lines]
+    eager = [("speedy eager", what) for what in (0, 1, "done")]
+    assert said == [("tests", "done"), *eager, ("profile", "done")]
+    assert not lines[1]["hyp"]["graphs"] and f"{lines[2]['accuracy']:.2%}" in done.stdout
+    assert "test_no_step_waits" in done.stdout
+    assert "convolution" in (tmp_path / "profile-speedy.txt").read_text()
+
+
+def crashes(job):
+    job.save({"seconds": 1.5, "accuracy": 0.5})
+    os._exit(3)
+
+
+def hangs(job):
+    time.sleep(600)
+
+
+def works(job):
+    job.save({"seconds": 2.5, "accuracy": 0.25})
+
+
+def test_it_goes_on_past_a_crash_and_a_hang(tiny_file, tmp_path, monkeypatch, capsys):
+    parts = [gpu._Part(f.__name__, n, f) for f, n in ((crashes, 1e6), (hangs, 1), (works, 300))]
+    monkeypatch.setattr(gpu, "_parts", lambda _: parts)
+    words = [*SMALL, "--data", tiny_file, "--out", str(tmp_path)]
+    assert main.exit_status(lambda: gpu.gpu(words)) == 1
+    said = capsys.readouterr()
+    rows = [" ".join(line.split()) for line in said.out.splitlines()[-4:-1]]
+    assert rows == ["crashes failed 1.500 50.00%", "hangs out of time", "works done 2.500 25.00%"]
+    assert "crashes, hangs did not finish" in said.err
+
+
+def test_every_recipe_is_run_in_every_way():
+    ways = ("eager", "graphed", "graphed and trimmed", "compiled")
+    names = [part.name for part in gpu._parts(list(main.RECIPES))]
+    assert {f"{recipe} {way}" for recipe in main.RECIPES for way in ways} < set(names)
+    assert (names[0], names[-1]) == ("tests", "profile") and gpu._parse([]).seconds < 580
+
+
+def test_with_no_data_and_no_network_it_times_noise(monkeypatch, capsys):
+    def offline(_):
+        raise main.BadInput("cannot download CIFAR-10")
+
+    monkeypatch.setattr(main, "find_cifar10", offline)
+    data = gpu._load(None)
+    assert data.train_images.shape == (50_000, 3, 32, 32) and "not CIFAR-10" in data.name
+    assert "accuracies mean nothing" in capsys.readouterr().err
+
+
+def test_with_no_gpu_it_says_so_at_once(capsys):
+    device = f"cuda:{torch.cuda.device_count()}"
+    assert main.exit_status(lambda: gpu.gpu(["--device", device])) == 2
+    one_line(capsys, device)

@@ -799,6 +799,7 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
+from types import MethodType
 
 from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.module_tracker import ModuleTracker
@@ -986,7 +987,7 @@ def _hooked(*owners: Any) -> bool:
 
 def _swaps(net: nn.Module, tricks: set[str]) -> _Swaps:
     """Each trick goes only where the layers are still as it needs them, and nobody is watching."""
-    swaps: _Swaps = []
+    swaps: _Swaps = []  # methods, not partials: torch 2.11 would recompile for each new partial
     for module in () if _hooked(*net.modules()) else net.modules():
         conv, linear = getattr(module, "conv1", None), getattr(module, "projection", None)
         if type(module) is Group and getattr(module, "pool", None) is plain_pool:
@@ -995,10 +996,10 @@ def _swaps(net: nn.Module, tricks: set[str]) -> _Swaps:
             if "trim" in tricks and type(conv) is Conv and conv.trim:
                 form = conv.kernel_size, conv.stride, conv.padding, conv.dilation, conv.padding_mode
                 if form == ((3, 3), (1, 1), (1, 1), (1, 1), "zeros"):
-                    swaps.append((vars(conv), "forward", functools.partial(_trimmed, conv)))
+                    swaps.append((vars(conv), "forward", MethodType(_trimmed, conv)))
         if "fold" in tricks and type(module) is Stem:
             if type(linear) is nn.Linear and linear.bias is None:
-                swaps.append((vars(module), "_project", functools.partial(_folded, module)))
+                swaps.append((vars(module), "_project", MethodType(_folded, module)))
     return swaps
 
 

@@ -8,8 +8,8 @@
     python main.py --recipe fast     # the same accuracy for under a third of the work
     python main.py --data demo       # a generated set: seconds on a laptop, no download
 
-On a CPU, `speedy` reached 94.20% (one run), and `fast` 94.04% (the mean of five, so it misses 94%
-about every other run; add `--epochs 18` to pass). The time on a GPU is not yet measured.
+Measured on a CPU, `speedy` scores about 94.2%, and `fast` about 94.0%, so it misses 94% about every
+other run; add `--epochs 18` to pass. The time on a GPU is not yet measured.
 
 Part 1 is the recipe, in plain PyTorch: read it to learn, and hack it. Part 2 makes the same step
 faster. Part 3 gets data in and results out. Each part works with all below it cut off.
@@ -374,7 +374,7 @@ class Stem(nn.Module):
     def _both_signs(self, x: Tensor) -> Tensor:
         """[fast] GELU all but drops what is negative; each filter's twin carries it."""
         bias = self.bias if self.bias_learns else self.bias.detach()
-        return F.conv2d(x, torch.cat([self.filters, -self.filters]), bias)
+        return F.conv2d(x, torch.cat([self.filters, -self.filters]), bias.to(x.dtype))
 
     @property
     def whitened(self) -> bool:

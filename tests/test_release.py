@@ -137,3 +137,8 @@ def test_the_report_shows_all_of_it(stored):
     page = (stored / "report.html").read_text()
     titles = ("Runs", "Inside one run", "Compare", "Search", "Checkpoint")
     assert all(f"<h2>{title}</h2>" in page for title in titles) and "Left out" not in page
+
+
+def test_the_net_takes_half_precision_on_meta_where_there_is_no_autocast(recipe):
+    net = main.SpeedyResNet(main.settings(recipe)).to("meta")
+    assert net(torch.empty(2, 3, 32, 32, dtype=torch.float16, device="meta")).shape == (2, 10)

@@ -57,6 +57,8 @@ def time_steps(runs: dict[Any, main.Run], rounds: int) -> dict[Any, list[float]]
     totals = {name: [0.0] * rounds for name in runs}
     for turn in main.counted(range(rounds), "Timing"):
         for name, run, first, length in timers[:: -1 if turn % 2 else 1]:
+            # Untimed: a step that follows one of another size can be slower, and in a run few do.
+            next(endless(run, first, length))
             burst = 20 if run.device.type == "cuda" else 1  # a GPU's queue has to fill
             steps, started = endless(run, first, length), main.now(run.device)
             for _ in range(burst):

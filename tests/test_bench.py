@@ -1,4 +1,6 @@
 import json
+from itertools import groupby
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +18,23 @@ def test_the_meter_on_sums_done_by_hand():
     assert meter.bytes == {"mm": 4 * 35_000, "relu": 4 * 10_000}
     assert (meter.peak, meter.live) == (4 * 40_000, 4 * 30_000)
     assert meter.seconds == pytest.approx(4 * 45_000 / cost.A100_BYTES)
+
+
+def test_a_run_is_not_charged_for_the_one_timed_before_it(monkeypatch):
+    steps = []  # each step's size; it takes a second, or two if it follows another size
+
+    def run(size):
+        def epoch():
+            steps.append(size)
+            yield
+
+        schedule = SimpleNamespace(steps=1, phase=lambda step: size)
+        device = torch.device("cpu")
+        return SimpleNamespace(schedule=schedule, phases={size: 1}, device=device, epoch=epoch)
+
+    monkeypatch.setattr(main, "now", lambda device: len(steps) + len(list(groupby(steps))))
+    totals = bench.time_steps({"first": run(2), "its equal": run(2), "small": run(1)}, rounds=4)
+    assert totals["first"] == totals["its equal"] == [1] * 4
 
 
 def test_the_benchmark_runs_and_leaves_a_trace(tiny_file, tmp_path, capsys):

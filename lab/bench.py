@@ -71,10 +71,6 @@ def _spread(ratios: list[float]) -> str:
     return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
-def _on_a_gpu(h: main.Hyp) -> main.Hyp:
-    return h | {"trim": h["trim"] and h.get("trim_on_gpu", False)}
-
-
 def print_times(runs: dict[Any, main.Run], rounds: int) -> None:
     totals = time_steps(runs, rounds)
     rows = [["recipe", "path", "ms a step", "s a run", "speed-up (range)", "live GiB, counted"]]
@@ -83,7 +79,7 @@ def print_times(runs: dict[Any, main.Run], rounds: int) -> None:
             a / b for a, b in zip(next(iter(totals.values())), totals[recipe, variant], strict=True)
         ]
         seconds = statistics.median(totals[recipe, variant])
-        h = run.h if run.device.type == "cpu" else _on_a_gpu(run.h)
+        h = run.h if run.device.type == "cpu" else cost.on_a_gpu(run.h)
         peak = cost.count(h, run.dtype, kernel=bool(main.KERNEL_PASSED))["peak"]
         times = f"{1e3 * seconds / run.schedule.steps:.1f}", f"{seconds:.2f}"
         memory = "" if run.compiled else f"{peak / 2**30:.2f}"
@@ -97,7 +93,7 @@ def print_counts(settings: dict[tuple[str, str], main.Hyp], detail: bool) -> Non
     rows[0] += ["run PFLOP", "arithmetic bound s", "eager bound s"]
     details = []
     for (recipe, variant), h in settings.items():
-        c = cost.count(_on_a_gpu(h))
+        c = cost.count(cost.on_a_gpu(h))
         steps, moved = c["steps"], c["bytes"].total()
         step = f"{c['flops'] / steps / 1e9:.0f}", f"{c['operations'] / steps:.0f}"
         memory = f"{moved / steps / 1e9:.2f}", f"{c['peak'] / 2**30:.2f}"

@@ -1,12 +1,51 @@
-"""Other people's speedruns, on our clock."""
+"""Other people's speedruns: in our settings, and on our clock."""
 
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 import main
+
+
+class Published(NamedTuple):
+    seconds: float  # on an A100, as its authors measured it
+    recipe: str
+    changes: main.Hyp  # those that give its steps their shapes; rates cost no time, so ours stay
+
+
+STOCK_EAGER = {"trim": False, "fold": False, "mask_pool": False, "graphs": False}
+PUBLISHED = {
+    "hlb-CIFAR10": Published(6.98, "speedy", STOCK_EAGER),
+    "airbench95": Published(
+        10.4,
+        "speedy",
+        {
+            **STOCK_EAGER,
+            "epochs": 15.0,
+            "width": 128,
+            "widen_second": 3.0,
+            "widen_third": 3.0,
+            "residual": False,
+            "both_signs": True,
+            "stem_bias_steps": 3 * 48,  # three epochs
+            "cutmix": 0,
+            "ema_epochs": 15.0,
+        },
+    ),
+    "Fulcrum (compiled)": Published(
+        1.83,
+        "fast",
+        {
+            "epochs": 284 / 32,  # 284 steps, 32 an epoch
+            "sample_share": 1.0,
+            "hard_examples": False,
+            "grow_until": 6 * 32 / 284,  # three epochs at each smaller size
+        },
+    ),
+}
 
 
 def airbench_runner(data: main.Data, device: torch.device) -> Callable[[int], tuple[float, float]]:

@@ -15,7 +15,9 @@ HEADINGS = ["steps", "PFLOP", "GB moved", "estimated s"]
 
 def figures(h: main.Hyp) -> tuple[list[str], float]:
     """The cells under `HEADINGS`, and the estimate unrounded."""
-    totals = cost.count(cost.on_a_gpu(h))
+    examples = round(cost.CIFAR10.train_examples * (1 - h["validation"]) * h["subset"])
+    sizes = cost.CIFAR10._replace(train_examples=max(2, examples))  # a batch needs two
+    totals = cost.count(cost.on_a_gpu(h), sizes=sizes)
     work = f"{totals['flops'] / 1e15:.3g}"
     moved = f"{totals['bytes'].total() / 1e9:.0f}"
     return [str(totals["steps"]), work, moved, f"{totals['estimate']:.2f}"], totals["estimate"]

@@ -162,7 +162,8 @@ def exchange(answer: dict[str, Any]) -> Figure:
 def search(answer: dict[str, Any]) -> Figure:
     scored = [(i, t["values"]) for i, t in enumerate(answer["trials"]) if t["values"]]
     front = len(scored[0][1]) == 2
-    figure, ax = axes("PFLOP" if front else "trial", "validation accuracy (%), one run each")
-    x = [values[1] / 1e15 if front else i for i, values in scored]
+    price, unit = (answer["seconds_label"], 1) if "seconds_label" in answer else ("PFLOP", 1e15)
+    figure, ax = axes(price if front else "trial", "validation accuracy (%), one run each")
+    x = [values[1] / unit if front else i for i, values in scored]
     ax.plot(x, [100 * values[0] for _, values in scored], "o", alpha=0.6)
     return figure

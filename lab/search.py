@@ -10,6 +10,7 @@ import main
 from lab import stats
 from lab.common import digest, parse_value, split_pair
 from lab.runner import Runner, outcome
+from lab.seconds import Seconds
 
 Space = dict[str, dict[str, Any]]
 
@@ -68,7 +69,9 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     if not runner.hyp({})["validation"]:
         raise main.BadInput("a search never scores on the test set; set validation above 0")
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    name = digest([runner.key({}, args.seed), space, args.sampler, args.population, args.front])
+    seconds = Seconds(runner.device, runner.compile) if args.front == "seconds" else None
+    front = seconds.label if seconds else args.front  # one study never mixes two kinds of time
+    name = digest([runner.key({}, args.seed), space, args.sampler, args.population, front])
     directions: Any = ["maximize", "minimize"] if args.front else ["maximize"]
     storage = store.optuna_storage()
     with store.lock(name):
@@ -93,15 +96,18 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
         if "diverged" in record:  # TPE steers away from pruned trials, but forgets failed ones
             study.tell(trial, state=TrialState.PRUNED)
         else:
-            study.tell(trial, [record["accuracy"], record["flops"]][: len(directions)])
+            price = seconds.of(record) if seconds else record["flops"]
+            study.tell(trial, [record["accuracy"], price][: len(directions)])
 
     store.share_out("Trials", [f"{name} {n}" for n in range(args.trials)], done, do)
     trials = study.get_trials()[: args.trials]
     complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
     chosen, fresh = finalists(complete, args.finalists, args.front), args.seed + 10**6
     seeds = range(fresh, fresh + args.runs)
-    reruns = zip(chosen, runner.many("Finalists", chosen, seeds), strict=True)
-    rows = [{"settings": changes, **outcome(records)} for changes, records in reruns]
+    rows = []
+    for changes, records in zip(chosen, runner.many("Finalists", chosen, seeds), strict=True):
+        timed = {"seconds": seconds.mean(records)} if seconds else {}
+        rows.append({"settings": changes, **outcome(records), **timed})
     steady = [row for row in rows if not row["diverged"]]
     if not steady:
         raise main.Diverged("every trial or finalist diverged; search lower rates")
@@ -111,4 +117,5 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
         (records,) = runner.many("Winner", [best], range(2 * fresh, 2 * fresh + args.runs))
         winner = {"settings": best, **outcome(records)}
     tried = [{"settings": trial.params, "values": trial.values} for trial in trials]
-    return {"space": space, "trials": tried, "finalists": rows, "winner": winner}
+    answer = {"space": space, "trials": tried, "finalists": rows, "winner": winner}
+    return answer | ({"seconds_label": seconds.label} if seconds else {})

@@ -116,7 +116,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--trials", type=common.at_least(1), default=50)
     add("--sampler", choices=["tpe", "genetic"], default="tpe")
     add("--population", type=common.at_least(2), default=10, help="of the genetic sampler")
-    add("--front", action="store_true", help="trade accuracy against FLOPs")
+    trade = "trade accuracy against FLOPs, or seconds: measured on CUDA, else an A100's, estimated"
+    add("--front", nargs="?", const=True, default=False, choices=["seconds"], help=trade)
     add("--finalists", type=common.at_least(1), default=3)
     return parser.parse_args(argv)
 
@@ -137,6 +138,8 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     # Asking the same question again, with more runs or trials, replaces its answer.
     question = [runner.key({}, args.seed), args.a, args.b, args.space]
     question += [getattr(args, key, None) for key in ("tricks", "sampler", "front", "target")]
+    if "seconds_label" in answer:
+        question.append(answer["seconds_label"])
     path = args.out / f"{args.command}-{common.digest(question)[:8]}.json"
     common.write_json(path, args.command, {"setting": setting, **answer})
     print(setting, common.as_text(rows), conclusion, f"Saved as {path}", sep="\n")

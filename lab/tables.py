@@ -60,7 +60,12 @@ def search(answer: dict[str, Any]) -> Table:
     text = f"{len(answer['trials'])} trials, {lost} diverged. The table is from fresh seeds."
     if winner:
         text += f" Winner, on yet other seeds: {describe(winner['settings'])}, {accuracy(winner)}."
-    return outcomes(answer["finalists"]), text
+    rows = outcomes(answer["finalists"])
+    if "seconds_label" in answer:
+        rows[0].append(answer["seconds_label"])
+        for row, finalist in zip(rows[1:], answer["finalists"], strict=True):
+            row.append(f"{finalist['seconds']:.3g}" if finalist["seconds"] else "")
+    return rows, text
 
 
 TABLES = {"compare": compare, "ablate": ablate, "exchange": exchange, "search": search}

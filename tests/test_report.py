@@ -23,11 +23,17 @@ def test_a_full_folder_where_user_text_stays_text(tiny, tmp_path):
     np.savez(path, x=tiny.train_images.numpy(), y=tiny.train_labels.numpy(), classes=NASTY)
     usual = ["--data", str(path), "--out", str(tmp_path), "--set", "width=4", "batch_size=16"]
     dynamics.record_run([*usual, "epochs=2"])
-    for question in ("compare --b tta=1", "ablate --tricks tta", "exchange --epochs 0.3 0.6 1",
-                     "search --space tta=1,2 --trials 2"):  # fmt: skip
+    for question in (
+        "compare --b tta=1",
+        "ablate --tricks tta",
+        "exchange --epochs 0.3 0.6 1",
+        "search --space tta=1,2 --trials 2",
+        "search --space tta=1,2 --trials 2 --finalists 1 --front seconds",
+    ):
         sweep.sweep([*question.split(), "--runs", "2", *usual, "epochs=1", "validation=0.5"])
     html, plots = page(tmp_path)
-    assert len(plots) == 3 + 2 + 7 + 4 and "Left out" not in html
+    assert len(plots) == 3 + 2 + 7 + 5 and "Left out" not in html
+    assert sum("estimated A100 seconds" in text for text in (html, *plots)) == 2
     assert "&lt;b&gt;mine" in html and not re.search("<b>|<script|https?:", html)
     assert any(all(name[:8] in plot for name in NASTY[:3]) for plot in plots)
 

@@ -6,12 +6,13 @@ import subprocess
 import sys
 import time
 import uuid
+from types import SimpleNamespace
 
 import pytest
 import sqlalchemy as sql
 
 import main
-from lab import sweep
+from lab import cost, seconds, sweep
 from lab.store import RUNS, Store
 from tests.helpers import ROOT, one_line
 
@@ -94,6 +95,42 @@ def test_a_search_climbs_past_divergence_and_reruns_its_finalists(ask, monkeypat
         assert [row["flops"] for row in answer["finalists"]] == [8, 4]
     else:
         assert not set(answer["winner"]["seeds"]) & set(answer["finalists"][0]["seeds"])
+
+
+def test_a_front_of_seconds_is_estimated_on_a_cpu(ask, trained, capsys):
+    question = "search --space epochs=1,3 --trials 2 --finalists 1 --front"
+    flops = [trial["values"][1] for trial in ask(question)["trials"]]
+    assert flops == [record["flops"] for record in trained[:2]]
+    capsys.readouterr()
+    answer = ask(f"{question} seconds")
+    assert "estimated A100 seconds" in capsys.readouterr().out
+    last = trained[-1]
+    sizes = cost.Sizes(last["train_examples"], 1, last["image_shape"], len(last["classes"]))
+    prices = [(trial["settings"], trial["values"][1]) for trial in answer["trials"]]
+    prices += [(row["settings"], row["seconds"]) for row in answer["finalists"]]
+    assert len(prices) == 3
+    for changes, price in prices:
+        assert price == cost.estimate(last["hyp"] | changes, sizes)
+
+
+def test_a_front_of_seconds_is_measured_on_a_gpu(ask, words, trained, monkeypatch, capsys):
+    def on(card):  # only the choice of clock believes in it; the runs say that they were on "cpu"
+        found = SimpleNamespace(type="cuda"), "fp16"
+        fake = {"choose_device": lambda *_: found, "prepare": lambda _: card}
+        monkeypatch.setattr(seconds, "main", SimpleNamespace(**vars(main) | fake))
+
+    question = "search --space epochs=1,2 --trials 1 --front seconds"
+    on("cpu")
+    answer = ask(question)
+    trial, *reruns = (record["train_seconds"] for record in trained)
+    assert answer["seconds_label"] == "seconds on cpu"
+    assert answer["trials"][0]["values"][1] == trial
+    assert answer["finalists"][0]["seconds"] == pytest.approx(sum(reruns) / 2)
+    for card, flag in (("another card", ""), ("cpu", "--compile")):
+        on(card)
+        capsys.readouterr()
+        assert main.exit_status(lambda flag=flag: sweep.sweep(words(f"{question} {flag}"))) == 2
+        one_line(capsys, "timed on cpu without --compile; use a new --out")
 
 
 def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, monkeypatch):

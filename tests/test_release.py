@@ -6,13 +6,14 @@ import importlib
 import json
 import shutil
 import sqlite3
+import subprocess
 
 import pytest
 import torch
 
 import main
 from lab import report, sweep
-from tests.helpers import ROOT, started
+from tests.helpers import ROOT, imported, started
 from tests.release import pin
 
 RELEASE = ROOT / "tests/release/1e4843c"
@@ -30,6 +31,16 @@ def stored(tmp_path, monkeypatch):
     with contextlib.closing(sqlite3.connect("study.db")) as study:
         study.executescript((RELEASE / "study.sql").read_text())
     return tmp_path
+
+
+@pytest.fixture
+def released_script(stored):
+    """The release's own main.py, out of the history."""
+    command = ["git", "show", f"{RELEASE.name}:main.py"]
+    shown = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
+    if shown.returncode:
+        pytest.skip(f"this checkout's history lacks {RELEASE.name}")
+    return imported(stored / "released.py", shown.stdout)
 
 
 @pytest.fixture
@@ -67,10 +78,19 @@ def test_a_run_has_the_attributes_that_callbacks_read(tiny):
 
 
 @pytest.mark.parametrize("recipe", RECORDS)
-def test_a_seed_trains_to_the_weights_that_it_did(stored, recipe):
-    net, record = main.train("set.npz", recipe, device="cpu", precision="fp32", **pin.SMALL)
+def test_a_seed_trains_to_the_weights_that_it_did(released_script, recipe):
+    # The release trains here too: CPUs round differently, and training amplifies it, so on another
+    # CPU the release itself does not end at the weights that it stored.
+    options = {"device": "cpu", "precision": "fp32", **pin.SMALL}
+    net, _ = main.train("set.npz", recipe, **options)
+    then, _ = released_script.train("set.npz", recipe, **options)
+    torch.testing.assert_close(net.state_dict(), then.state_dict(), atol=2e-3, rtol=2e-3)
+
+
+@pytest.mark.parametrize("recipe", RECORDS)
+def test_a_record_holds_what_it_did(stored, recipe):
+    _, record = main.train("set.npz", recipe, device="cpu", precision="fp32", **pin.SMALL)
     then = torch.load(f"{recipe}.pt", weights_only=True)
-    torch.testing.assert_close(net.state_dict(), then["weights"], atol=2e-3, rtol=2e-3)
     assert set(then["record"]) <= set(record)
     assert then["record"]["hyp"].items() <= record["hyp"].items()
     assert then["record"]["data_hash"] == record["data_hash"]

@@ -230,7 +230,7 @@ def count(
 
 
 def on_a_gpu(h: main.Hyp) -> main.Hyp:
-    return h | {"trim": h["trim"] and h["trim_on_gpu"]}
+    return h | {"trim": h["trim"] and main.stored_settings(h)["trim_on_gpu"]}
 
 
 def estimate(h: main.Hyp, sizes: Sizes = CIFAR10) -> float:

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import main
-from lab import report, sweep
+from lab import bench, report, sweep
 from tests.helpers import ROOT, imported, started
 from tests.release import pin
 
@@ -113,6 +113,14 @@ def test_stored_settings_still_build_a_run(tiny, recipe):
     run.warm_up()
     run.start(0)
     assert len(list(run.epoch())) == 8
+
+
+@pytest.mark.parametrize("recipe", RECORDS)
+def test_stored_settings_are_counted_as_todays_are(capsys, recipe):
+    bench.print_counts({(recipe, "tuned"): RECORDS[recipe]["hyp"]}, detail=False)
+    then = capsys.readouterr().out
+    bench.print_counts({(recipe, "tuned"): main.settings(recipe, **pin.SMALL)}, detail=False)
+    assert recipe in then and capsys.readouterr().out == then
 
 
 @pytest.mark.parametrize("recipe", RECORDS)

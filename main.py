@@ -23,7 +23,6 @@ faster. Part 3 gets data in and results out. Each part works with all below it c
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -160,42 +159,6 @@ class Data(NamedTuple):
     def to(self, device: torch.device) -> Data:
         x, y, x_test, y_test = (tensor.to(device) for tensor in self[:4])
         return Data(x, y, x_test, y_test, self.classes, self.name)
-
-
-def by_content(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, str]:
-    """The set in an order that its files' order cannot change, and its fingerprint."""
-    pairs = zip(images.permute(0, 2, 3, 1).contiguous().numpy(), labels.tolist(), strict=True)
-    keys = [hashlib.sha256(image).digest() + b"%d" % label for image, label in pairs]
-    order = sorted(range(len(keys)), key=keys.__getitem__)
-    fingerprint = hashlib.sha256(b"".join(keys[i] for i in order)).hexdigest()[:16]
-    return images[torch.tensor(order)], labels[torch.tensor(order)], fingerprint
-
-
-def stratified(labels: Tensor, share: float) -> Tensor:
-    """A mask of `share` of each class. Its seed is fixed, so every run gets the same images."""
-    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
-    order = order[labels[order].argsort(stable=True)]  # shuffled within each class
-    mask = torch.zeros(len(labels), dtype=torch.bool)
-    for members in order.split(labels.bincount().tolist()):
-        mask[members[: max(1, round(share * len(members)))]] = True
-    return mask
-
-
-def hold_out(images: Tensor, labels: Tensor, share: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    held = stratified(labels, share) & (labels.bincount() > 1)[labels]  # a lone image trains
-    return images[~held], labels[~held], images[held], labels[held]
-
-
-def _split(data: Data, h: Hyp) -> tuple[Data, str]:
-    """The images to train on, in order, and their fingerprint. Validation replaces the test set."""
-    images, labels, fingerprint = by_content(data.train_images, data.train_labels)
-    test_images, test_labels = data.test_images, data.test_labels
-    if h["validation"]:
-        images, labels, test_images, test_labels = hold_out(images, labels, h["validation"])
-    if h["subset"] < 1 and len(labels):
-        kept = stratified(labels, h["subset"])
-        images, labels = images[kept], labels[kept]
-    return Data(images, labels, test_images, test_labels, data.classes, data.name), fingerprint
 
 
 class Scale(NamedTuple):
@@ -713,12 +676,17 @@ def evaluate(
 # ---- Training ------------------------------------------------------------------------------------
 
 
+def losses_of(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    """Each image's loss: (B, classes) logits and soft labels -> (B,)."""
+    return F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="none")
+
+
 def loss_of(
-    net: nn.Module, images: Tensor, targets: Tensor, smoothing: float
+    net: nn.Module, images: Tensor, targets: Tensor, smoothing: float, losses: Any = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss, the number of right answers, and each image's error (B,) from 0 to 1."""
     logits = forward(net, images)
-    loss = F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="sum")
+    loss = (losses or losses_of)(logits, targets, smoothing).sum()
     belief = (logits.detach().softmax(1) * targets).sum(1)
     enough = 1 - smoothing + smoothing / targets.shape[1]  # all that the smoothed label asks for
     return loss, (logits.argmax(1) == targets.argmax(1)).sum(), 1 - (belief / enough).clamp(max=1)
@@ -1177,7 +1145,7 @@ class Run(Loop):
         groups = self.groups if stock else []
         self._rates = [(group, "lr", torch.zeros((), device=self.device)) for group in groups]
 
-    def learn(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def learn(self, images: Tensor, targets: Tensor) -> Any:
         for group, _, rate in self._rates:
             rate.fill_(group["lr"])
         if self.graphs and self._frozen() != self._recorded:
@@ -1186,10 +1154,9 @@ class Run(Loop):
         phase = self.schedule.phase(self.step)._replace(batch=len(images), size=images.shape[2:])
         if phase not in self.graphs:
             return self._tuned_step(images, targets)
-        totals, error = self.graphs[phase](images, targets)
-        return totals.clone(), error.clone()
+        return tuple(output.clone() for output in self.graphs[phase](images, targets))
 
-    def _tuned_step(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    def _tuned_step(self, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         with _swapped(_swaps(self.net, self._tricks) + self._rates):
             return super().learn(images, targets)
 
@@ -1214,11 +1181,13 @@ class Run(Loop):
         if self.device.type == "cuda" and "mask_pool" in self._tricks:
             self.notes += filter(None, [check_pool_kernel(self.device, self.dtype)])
         self._rehearse()
-        self.flops, self.compile_seconds = 0, 0.0
+        self._step_flops: dict[Phase, int] = {}
         for phase, images, targets in self.noise():  # apart, as the counter splits some operations
             with FlopCounterMode(display=False) as counter:
                 self.learn(images, targets)
-            self.flops += counter.get_total_flops() * self.phases[phase]
+            self._step_flops[phase] = counter.get_total_flops()
+        self.flops = sum(self._step_flops[phase] * steps for phase, steps in self.phases.items())
+        self.compile_seconds = 0.0
         if self.device.type == "cuda":  # after cuDNN's trials, and before the graphs take memory
             torch.cuda.reset_peak_memory_stats(self.device)
         if compile:
@@ -1333,7 +1302,9 @@ class Run(Loop):
 import argparse
 import ast
 import difflib
+import hashlib
 import http.client
+import inspect
 import io
 import json
 import linecache
@@ -1370,6 +1341,12 @@ _WHOLE = """batch_size full_epochs translate cutmix width whiten_images stem_bia
     tta""".split()
 _NOT_NEGATIVE = """cutmix_epochs brightness loss_scale weight_decay muon_lr ema_epochs
     ema_warmup""".split()
+_REPLACED_BY = {  # the settings that a piece of one's own leaves unused; a record has None for them
+    "make_optimizer": "lr bias_lr momentum weight_decay muon muon_lr muon_momentum".split(),
+    "callback": "lr bias_lr muon_lr warmup decay_until final_lr_ratio".split(),
+    "rate": "warmup decay_until final_lr_ratio".split(),
+    "loss": ["label_smoothing"],
+}
 
 
 class BadInput(ValueError):
@@ -1410,11 +1387,16 @@ def _checked(key: str, value: Any) -> Any:
     raise BadInput(f"{flag(key)} must be {want}, not {value!r}")
 
 
+def _used(h: Hyp) -> Hyp:
+    replaceable = {key for keys in _REPLACED_BY.values() for key in keys}
+    return {key: value for key, value in h.items() if value is not None or key not in replaceable}
+
+
 def settings(recipe: str = "speedy", **overrides: Any) -> Hyp:
     """`hyp`, then the recipe, then the overrides, each value checked."""
     if recipe not in RECIPES:
         raise BadInput(f"--recipe must be {' or '.join(RECIPES)}, not {recipe!r}")
-    h = hyp | RECIPES[recipe] | overrides
+    h = hyp | RECIPES[recipe] | _used(overrides)
     for key in h.keys() - hyp.keys():
         guess = difflib.get_close_matches(key, hyp, n=1, cutoff=0)[0]
         raise BadInput(f"there is no setting {key!r}; did you mean {guess!r}?")
@@ -1485,6 +1467,163 @@ def counted(items: Collection[Any], label: str) -> Iterator[Any]:
         yield item
         if done % (len(items) // 100 + 1) == 0 or done == len(items):
             progress(label, done, len(items), started)
+
+
+# ---- Ordering and splitting a set. The short file takes this section along -----------------------
+
+
+def _keys(images: Tensor, labels: Tensor) -> list[tuple[bytes, bytes]]:
+    """Each image's hash and label. In their order, a run does not depend on its files' order."""
+    pairs = zip(images.permute(0, 2, 3, 1).contiguous().numpy(), labels.tolist(), strict=True)
+    return [(hashlib.sha256(image).digest(), b"%d" % label) for image, label in pairs]
+
+
+def _order(keys: Sequence[Any]) -> Tensor:
+    return torch.tensor(sorted(range(len(keys)), key=keys.__getitem__), dtype=torch.int64)
+
+
+def stratified(labels: Tensor, share: float) -> Tensor:
+    """A mask of `share` of each class. Its seed is fixed, so every run gets the same images."""
+    order = torch.randperm(len(labels), generator=torch.Generator().manual_seed(0))
+    order = order[labels[order].argsort(stable=True)]  # shuffled within each class
+    mask = torch.zeros(len(labels), dtype=torch.bool)
+    for members in order.split(labels.bincount().tolist()):
+        mask[members[: max(1, round(share * len(members)))]] = True
+    return mask
+
+
+def _hold_out_rows(
+    rows: Tensor, keys: Sequence[Any], labels: Tensor, share: float
+) -> tuple[Tensor, Tensor]:
+    """`rows` as those that train and those held out. Copies of an image go where its first does."""
+    firsts: dict[Any, int] = {}
+    first_copy = torch.tensor([firsts.setdefault(keys[row][0], row) for row in rows.tolist()])
+    distinct = torch.tensor(list(firsts.values()))
+    kinds = labels[distinct]
+    chosen = stratified(kinds, share) & (kinds.bincount() > 1)[kinds]  # a lone image trains
+    held = torch.isin(first_copy, distinct[chosen])
+    return rows[~held], rows[held]
+
+
+def _split(
+    data: Data, h: Hyp, keys: Sequence[Any], rows: Tensor, repeats: Tensor | None = None
+) -> tuple[Data, Tensor, Tensor]:
+    """What a run trains and is scored on, and which of `rows` (or of the test set) those are."""
+    images, labels = data.train_images, data.train_labels
+    scored, test = torch.arange(len(data.test_labels)), (data.test_images, data.test_labels)
+    if h["validation"]:  # first, so that leaving rows out does not move it
+        rows, scored = _hold_out_rows(rows, keys, labels, h["validation"])
+        test = images[scored], labels[scored]
+    if repeats is not None:
+        rows = rows.repeat_interleave(repeats[rows])
+    if h["subset"] < 1 and len(rows):
+        rows = rows[stratified(labels[rows], h["subset"])]
+    return Data(images[rows], labels[rows], *test, data.classes, data.name), rows, scored
+
+
+# ---- Which data a run has ------------------------------------------------------------------------
+
+
+class _HeldOut(Data):
+    """A set that came with no test split. `rows` has each part's rows in the set as it came."""
+
+    rows: tuple[Tensor, Tensor] | None = None
+
+
+class _Version1(Data):
+    """A set to be split as the first release did, with no regard for copies of an image."""
+
+
+class _Selection(NamedTuple):
+    data: Data
+    fingerprint: str
+    trained: Tensor  # for each image of `data`, its row in the set as the caller gave it
+    scored: Tensor
+
+
+def _fingerprint(keys: Sequence[tuple[bytes, bytes]]) -> str:
+    return hashlib.sha256(b"".join(image + label for image, label in sorted(keys))).hexdigest()[:16]
+
+
+def _all_distinct(count: int) -> list[tuple[int]]:
+    return [(row,) for row in range(count)]
+
+
+def by_content(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, str]:
+    """The set in an order that its files' order cannot change, and its fingerprint."""
+    keys = _keys(images, labels)
+    order = _order(keys)
+    return images[order], labels[order], _fingerprint(keys)
+
+
+def hold_out(images: Tensor, labels: Tensor, share: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    kept, held = _hold_out_rows(torch.arange(len(labels)), _keys(images, labels), labels, share)
+    return images[kept], labels[kept], images[held], labels[held]
+
+
+def _with_a_tenth_held_out(
+    images: Tensor, labels: Tensor, classes: list[str], name: str, version_1: bool = False
+) -> Data:
+    keys = _keys(images, labels)
+    copies = _all_distinct(len(keys)) if version_1 else keys
+    kept, held = _hold_out_rows(_order(keys), copies, labels, 0.1)
+    data = _HeldOut(images[kept], labels[kept], images[held], labels[held], classes, name)
+    data.rows = kept, held
+    return data
+
+
+def _whole(data: Data) -> tuple[Tensor, Tensor]:
+    return torch.cat(data[0:4:2]), torch.cat(data[1:4:2])
+
+
+def _as_version_1(data: Data) -> Data:
+    if isinstance(data, _HeldOut):
+        data = _with_a_tenth_held_out(*_whole(data), data.classes, data.name, version_1=True)
+    return _Version1(*data)
+
+
+def _repeats(indices: Any, count: int) -> Tensor:
+    """Rows, or a mask of them -> how many times each of `count` rows is asked for."""
+    indices = indices.cpu() if torch.is_tensor(indices) else indices
+    rows = np.asarray(sorted(indices) if isinstance(indices, set) else indices)
+    if rows.dtype == bool and rows.shape == (count,):
+        rows = rows.nonzero()[0]
+    if rows.ndim != 1 or rows.dtype.kind not in "iu" or not ((0 <= rows) & (rows < count)).all():
+        raise BadInput(f"indices must be rows from 0 to {count - 1}, or a mask of {count} booleans")
+    return torch.from_numpy(rows.astype(np.int64)).bincount(minlength=count)
+
+
+def _select(data: Data, h: Hyp, indices: Any = None) -> _Selection:
+    own_rows = torch.arange(len(data.train_labels)), torch.arange(len(data.test_labels))
+    held_out = getattr(data, "rows", None)
+    train_rows, test_rows = held_out or own_rows
+    given = len(train_rows) + (len(test_rows) if held_out else 0)
+    repeats = None if indices is None else _repeats(indices, given)[train_rows]
+    keys = _keys(data.train_images, data.train_labels)
+    copies = _all_distinct(len(keys)) if isinstance(data, _Version1) else keys
+    split, trained, scored = _split(data, h, copies, _order(keys), repeats)
+    if len(trained) < 2 or not len(scored):
+        way_out = "add some" if indices is None else "give more indices"
+        raise BadInput(f"too few images to train and score; {way_out}, or lower --validation")
+    if h["validation"] and len({key[0] for key in copies}) < len(copies):
+        keys = [*keys, (b"copies together", b"")]  # the first release split this set otherwise
+    fingerprint = _fingerprint(keys) + _fingerprint(_keys(split.test_images, split.test_labels))
+    scored = (train_rows if h["validation"] else test_rows)[scored]
+    return _Selection(split, fingerprint, train_rows[trained], scored)
+
+
+def select(data: Data, h: Hyp) -> tuple[Data, str]:
+    """What a run sees, and its fingerprint."""
+    return _select(data, h)[:2]
+
+
+def _data_id(data: Data, h: Hyp) -> list[Any]:
+    """The fingerprint is of bytes and numbers, so it takes the shape and the names as well."""
+    return [select(data, h)[1], list(data.train_images.shape[1:]), list(data.classes)]
+
+
+def _stored_data_id(record: dict[str, Any]) -> list[Any]:
+    return [record.get(key) for key in ("data_hash", "image_shape", "classes")]
 
 
 # ---- Data from arrays ----------------------------------------------------------------------------
@@ -1605,8 +1744,10 @@ def make_data(
     names = [str(label) for label in classes or known]
     if len(images) == 2:
         return Data(images[0], labels[0], images[1], labels[1], names, name)
-    say(f"{name} has no test split, so a tenth of each class is held out (the same every time).")
-    return Data(*hold_out(*by_content(images[0], labels[0])[:2], 0.1), names, name)
+    say(
+        f"{name} has no test split, so a tenth of each class, always the same, is held out of runs."
+    )
+    return _with_a_tenth_held_out(images[0], labels[0], names, name)
 
 
 # ---- Data from files: a reader for each format ---------------------------------------------------
@@ -2014,18 +2155,191 @@ def load_data(path: str | Path | None = None, image_size: int | tuple[int, ...] 
     return read_path(Path(path).expanduser(), size)
 
 
-def select(data: Data, h: Hyp) -> tuple[Data, str]:
-    """What a run sees, and its fingerprint."""
-    data, fingerprint = _split(data, h)
-    if len(data.train_labels) < 2 or not len(data.test_labels):
-        raise BadInput("too few images to train and score; add some, or lower --validation")
-    return data, fingerprint + by_content(data.test_images, data.test_labels)[2]
-
-
 def _as_data(data: Any) -> Data:
+    if isinstance(data, _Version1):
+        return data
     if getattr(data, "_fields", None) == Data._fields:  # a cell that runs again makes a new class
         return Data(*data)
     return make_data(*data) if isinstance(data, tuple | list) else load_data(data)
+
+
+# ---- A run with a callback, or with pieces of one's own. Any other run pays nothing for them -----
+
+
+class _Batch(NamedTuple):
+    ids: Tensor  # (B,) rows of the training set as the caller gave it
+    logits: Tensor  # (B, classes) of the augmented images, before the update
+    losses: Tensor  # (B,)
+
+
+def _watched_loss(losses: Any, *batch: Any) -> tuple[Any, list[Tensor]]:
+    """What `loss_of` returns, and the logits and losses that it had on the way."""
+    seen = []
+
+    def watch(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        each = losses(logits, targets, smoothing)
+        seen.extend([logits.detach(), each.detach()])
+        return each
+
+    return loss_of(*batch, losses=watch), seen  # type: ignore[misc]
+
+
+class _HookedRun(Run):
+    """`own` has the caller's pieces, by their names in `train`."""
+
+    def __init__(
+        self, *usual: Any, own: dict[str, Any], callback: Any, rows: Tensor, scale: Any
+    ) -> None:
+        self.own, self.stopped = own, False
+        self._callback, self._stored_scale = callback, scale
+        self._seen: list[Tensor] = []  # changed in place, since the warm-up's copies share it
+        self._need_closure: set[type] = set()
+        self._schedulers: list[Any] = []
+        super().__init__(*usual)
+        self._rows = rows.to(self.device)
+        if "rate" in own:
+            steps = self.schedule.steps
+            vars(self.schedule)["rate"] = lambda step: float(own["rate"](step / steps))
+        if any("initial_lr" in group for group in self.groups):  # a scheduler leaves that mark
+            if "rate" in own or not (callback or self._schedulers):
+                way_out = "return it beside its optimizer, or else give only rate="
+                raise BadInput(f"make_optimizer's scheduler would have no effect; {way_out}")
+            own["rate"] = own["make_optimizer"]
+
+    # What a callback can use.
+
+    @property
+    def batch(self) -> _Batch:
+        """The step just taken, on the device. Later steps do not overwrite it."""
+        if not self._last:
+            raise BadInput("run.batch needs the stock loss_of; give yours to train as loss=")
+        return _Batch(self._rows[self._ids], *self._last)
+
+    @property
+    def loss(self) -> Tensor:
+        return self._totals[0] / len(self._ids)
+
+    def stop(self) -> None:
+        """End the run after this step. `train` still scores the net, and returns it."""
+        self.stopped = self.step < self.schedule.steps
+
+    def after_step(self) -> None:
+        before = [(group, group["lr"]) for group in self.groups]
+        if self._callback:
+            self._callback(self)
+        for group, rate in before:
+            if group["lr"] is not rate and "initial_lr" not in group:
+                group["initial_lr"] = group["peak"]  # it is the callback's from here on
+        if any("initial_lr" in group for group in self.groups) and "rate" not in self.own:
+            self.own["callback"] = self._callback
+        for scheduler in self._schedulers if self.step < self.schedule.steps else ():
+            scheduler.step()
+
+    # Where the pieces go in.
+
+    def _make_optimizers(self, fused: bool) -> None:
+        def without_schedulers(net: nn.Module) -> list[Any]:
+            made = self.own["make_optimizer"](net)
+            made = [made] if hasattr(made, "step") else list(made)
+            self._schedulers = [part for part in made if not hasattr(part, "param_groups")]
+            return [part for part in made if hasattr(part, "param_groups")]
+
+        factory = without_schedulers if "make_optimizer" in self.own else self.make_optimizer
+        with _swapped([(vars(self), "make_optimizer", factory)]):
+            super()._make_optimizers(fused)
+
+    def set_rates(self) -> None:
+        ours = [group for group in self.groups if "initial_lr" not in group]
+        with _swapped([(vars(self), "groups", ours)]):
+            super().set_rates()
+
+    def start(self, seed: int) -> None:
+        super().start(seed)
+        if self._stored_scale:  # a trained net expects the scaling that it was trained with
+            self.scale = Scale(*torch.tensor(self._stored_scale, device=self.device))
+            self.loader.scale = self.scale
+        vars(self.loader)["batches"] = functools.partial(self._batches, self.loader.batches)
+
+    def _batches(self, stock: Any, *plan: Any) -> Iterator[tuple[Tensor, ...]]:
+        for self._ids, *batch in stock(*plan):
+            changed = self.own["augment"](*batch) if "augment" in self.own else batch
+            parts = changed if isinstance(changed, tuple | list) else [changed]
+            if [np.shape(part) for part in parts] != [part.shape for part in batch]:
+                raise BadInput("augment must return (images, targets), in the shapes that it got")
+            yield self._ids, *changed
+
+    def _own_losses(self, logits: Tensor, targets: Tensor, _smoothing: float) -> Tensor:
+        losses = self.own["loss"](logits, targets)
+        if losses.shape != logits.shape[:1]:
+            raise BadInput('loss must return one number for each image; use reduction="none"')
+        return losses
+
+    def use(self, compiled: bool, graphed: bool = False) -> None:
+        super().use(compiled, graphed)
+        if "losses" not in inspect.signature(loss_of).parameters:  # a notebook may redefine it
+            if "loss" in self.own:
+                raise BadInput("loss= needs the stock loss_of; use one or the other")
+            return
+        watched = torch.compile(_watched_loss, dynamic=False) if compiled else _watched_loss
+        losses = self._own_losses if "loss" in self.own else losses_of
+
+        def keeping_what_it_saw(*batch: Any) -> Any:
+            outcome, self._seen[:] = watched(losses, *batch)
+            return outcome
+
+        vars(self)["loss_of"] = keeping_what_it_saw
+
+    def _needs_python(self) -> bool:
+        return "loss" in self.own or super()._needs_python()
+
+    def learn(self, images: Tensor, targets: Tensor) -> Any:
+        self._totals, error, *self._last = super().learn(images, targets)
+        return self._totals, error
+
+    def _tuned_step(self, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+        """The logits and losses are among its outputs, so a graph's replay gives them too."""
+        self._seen.clear()
+        if not self.make_optimizer:
+            return *super()._tuned_step(images, targets), *self._seen
+        outputs = *self._gradients(images, targets), *self._seen
+        for optimizer in self.optimizers:
+            self._update(optimizer, functools.partial(self._closure, images, targets))
+        return outputs
+
+    def _gradients(self, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+        with _swapped([(vars(self), "optimizers", [])]):
+            return super()._tuned_step(images, targets)
+
+    def _update(self, optimizer: Any, closure: Callable[[], Tensor]) -> None:
+        """Only an optimizer that fails without a closure gets one: any other would run it too."""
+        if type(optimizer) not in self._need_closure:
+            try:
+                return optimizer.step()
+            except (TypeError, AssertionError, RuntimeError, ValueError):
+                if self.step or "closure" not in inspect.signature(optimizer.step).parameters:
+                    raise
+                self._need_closure.add(type(optimizer))  # the warm-up's first step finds out
+        optimizer.step(closure)
+
+    @torch.enable_grad()
+    def _closure(self, images: Tensor, targets: Tensor) -> Tensor:
+        """The loss and gradients at weights that are on trial, so BatchNorm's statistics stay."""
+        kept = [(buffer, buffer.clone()) for buffer in self.net.buffers()]
+        (loss, _), _ = self._gradients(images, targets)
+        for buffer, value in kept:
+            buffer.copy_(value)
+        for weight in self.net.parameters():
+            if weight.grad is not None:
+                weight.grad = weight.grad.contiguous()  # L-BFGS takes a flat view
+        return loss * (self.h["loss_scale"] or self.h["batch_size"]) / len(images)
+
+
+def _name_of(piece: Any) -> str:
+    """A function's name and a hash of its text, so that the report can tell two apart."""
+    name = getattr(piece, "__name__", type(piece).__name__)
+    with contextlib.suppress(OSError, TypeError):
+        name += " " + hashlib.sha256(inspect.getsource(piece).encode()).hexdigest()[:8]
+    return name
 
 
 # ---- `train`: one run, its clocks and its record -------------------------------------------------
@@ -2101,6 +2415,9 @@ def _own_random_state() -> contextlib.AbstractContextManager[Any]:
     return torch.random.fork_rng(devices, device_type=gpu.type if gpu else "cpu")
 
 
+_MOST_STEPS = 10_000_000
+
+
 def _check_step_fits(run: Run) -> None:
     pixels = run.schedule.batch * math.prod(run.schedule.size)
     least = 4 * pixels * run.h["width"] * run.dtype.itemsize  # a few of the largest map
@@ -2108,16 +2425,66 @@ def _check_step_fits(run: Run) -> None:
         raise MemoryError("a step cannot fit; lower batch_size")  # Linux would kill us silently
 
 
-def _epochs(
-    run: Run, clocks: Clocks, callback: Callable[[Run], None] | None, eval_every: int, verbose: bool
-) -> Iterator[dict[str, Any]]:
+def _check_schedule(net: nn.Module, data: Data, h: Hyp) -> None:
+    schedule = Schedule(h, data.train_images.shape)
+    if schedule.steps > _MOST_STEPS:
+        problem = f"that makes {schedule.steps:,} steps, and {_MOST_STEPS:,} is the most"
+        raise BadInput(f"{problem}; lower --epochs, or raise --batch-size")
+    if schedule.batch == 1 and isinstance(net, SpeedyResNet):
+        image = torch.zeros(1, data.train_images.shape[1], *schedule.phase(0).size)
+        try:
+            copy.deepcopy(net).cpu().train()(image)
+        except ValueError as error:
+            problem = "one image this small leaves BatchNorm a single value"
+            raise BadInput(f"{problem}; raise --batch-size to 2 or more") from error
+
+
+def _stock_net(h: Hyp, channels: int, classes: int) -> nn.Module:
+    """A net that cannot fit is refused first: Linux would let it be built, and then kill us."""
+    weights = 0
+    with contextlib.suppress(Exception), torch.device("meta"):  # an edit may need real values
+        weights = sum(p.numel() for p in SpeedyResNet(h, channels, classes).parameters())
+    need = 24 * weights  # with its gradients, momentum, average and a copy for the warm-up
+    if need > ram():
+        problem = f"a net of {weights:,} weights needs {need / 2**30:.0f} GiB of memory"
+        raise BadInput(f"{problem}, and there are {ram() / 2**30:.0f}; lower --width")
+    return SpeedyResNet(h, channels, classes)
+
+
+def _failure(run: Run, record: dict[str, Any]) -> str | None:
+    """Numbers can stay finite and still mean nothing."""
+    labels, loss = run.data.test_labels, record["test_loss"]
+    rate = "your optimizer's rate" if run.make_optimizer else "--lr and --bias-lr"
+    if loss > 10 * math.log(len(run.data.classes)):  # ten times that of an even guess
+        return f"This run blew up: its {record['split']} loss is {loss:.3g}. Lower {rate}."
+    guess = int(labels.bincount().max()) / len(labels)  # what the commonest class alone scores
+    luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
+    if record["accuracy"] <= guess + luck < 1 and run.step >= 20:  # fewer only try the code out
+        problem = f"it scores {record['accuracy']:.1%}, and a constant guess {guess:.1%}"
+        return f"This run learnt nothing: {problem}. Lower {rate}, or train for longer."
+    return None
+
+
+def _end_early(run: Run, first_step: int) -> None:
+    """The epoch's means and the run's FLOPs counted on steps that will not be taken."""
+    planned = min(run.schedule.per_epoch, run.schedule.steps - first_step)
+    run.totals *= planned / (run.step - first_step)
+    run.flops = sum(run._step_flops[run.schedule.phase(step)] for step in range(run.step))
+    run.net.eval()
+
+
+def _epochs(run: Run, clocks: Clocks, eval_every: int, verbose: bool) -> Iterator[dict[str, Any]]:
     """Train on the clock, and yield a row of the table after each epoch."""
-    started = time.perf_counter()
+    started, stopped = time.perf_counter(), False
     for epoch in range(1, run.schedule.epochs + 1):
+        first_step = run.step
         with clocks.on("train"):
             for _ in run.epoch():
-                if callback:
-                    callback(run)
+                if isinstance(run, _HookedRun):
+                    run.after_step()
+                    if stopped := run.stopped:
+                        _end_early(run, first_step)
+                        break
                 if verbose:
                     progress("Training", run.step, run.schedule.steps, started)
         loss, right = run.totals.tolist()
@@ -2129,6 +2496,8 @@ def _epochs(
             row["test_loss"], row["accuracy_no_tta"] = score(plain_logits, run.data.test_labels)
         progress("", 1, 1, started)
         yield row
+        if stopped:
+            return
 
 
 def _facts(run: Run, logits: Tensor, plain_logits: Tensor) -> dict[str, Any]:
@@ -2139,6 +2508,7 @@ def _facts(run: Run, logits: Tensor, plain_logits: Tensor) -> dict[str, Any]:
         "accuracy_no_tta": score(plain_logits, run.data.test_labels)[1],
         "test_loss": test_loss,
         "steps": run.step,
+        "stopped": run.step < run.schedule.steps,
         "flops": run.flops,
         "peak_memory_bytes": peak_memory(run.device),
         "compiled": run.compiled,
@@ -2156,6 +2526,27 @@ def _facts(run: Run, logits: Tensor, plain_logits: Tensor) -> dict[str, Any]:
     }
 
 
+def _own_facts(h: Hyp, own: dict[str, Any], trained: Tensor) -> dict[str, Any]:
+    """Which pieces were the caller's. The settings that they replaced are not listed as used."""
+    names = {piece: _name_of(value) for piece, value in own.items()}
+    if "indices" in own:
+        digest = hashlib.sha256(trained.numpy().tobytes()).hexdigest()[:8]
+        names["indices"] = f"{len(trained):,} rows {digest}"
+    if "start_from" in own:
+        names["start_from"] = str(own["start_from"])
+    unused = dict.fromkeys(key for piece in own for key in _REPLACED_BY.get(piece, ()))
+    return {"hyp": h | unused, "own": names, "custom": bool(own)}
+
+
+def _inherited(record: dict[str, Any], recipe: str) -> tuple[str, Hyp]:
+    """A checkpoint's recipe and settings, for fine-tuning. Which images train is chosen anew."""
+    if recipe not in ("speedy", record.get("recipe")):
+        raise BadInput(f"the checkpoint was not trained by the recipe {recipe!r}; leave that out")
+    recipe = record["recipe"] if record.get("recipe") in RECIPES else recipe
+    stored = hyp | RECIPES[recipe] | _ADDED | _used(record["hyp"])
+    return recipe, {key: stored[key] for key in hyp if key not in ("validation", "subset")}
+
+
 def train(
     data: Data | Sequence[Any] | str | Path | None = None,
     recipe: str = "speedy",
@@ -2171,15 +2562,35 @@ def train(
     eval_every: int = 1,
     verbose: bool = True,
     load_seconds: float = 0.0,
+    indices: Any = None,
+    loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+    augment: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] | None = None,
+    rate: Callable[[float], float] | None = None,
+    start_from: str | Path | None = None,
     **overrides: Any,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """Train once. Returns the net and the run's record; other keywords override `hyp`.
 
     `data` is a path, what `load_data` gave, or (images, labels, test images, test labels).
-    `make_model(channels, classes)` and `make_optimizer(net)` replace the built-in ones, and
-    `callback(run)` follows every step. `return_logits` puts (N, classes) in `record["logits"]`.
+    `indices` are the rows of it to train on, and `start_from` a checkpoint to fine-tune.
+    `return_logits` adds `record["logits"]`, (N, classes), and their rows as `record["scored_ids"]`.
     `load_seconds`, if the caller timed its own loading, goes on the set-up clock.
+
+    These replace or add to the built-in pieces:
+        make_model(channels, classes) -> a module from scaled images to logits
+        make_optimizer(net) -> an optimizer, or a list of optimizers and their schedulers
+        loss(logits, soft labels) -> (B,)
+        augment(scaled images, soft labels) -> the same two, changed
+        rate(share of the run that is done) -> share of the peak rate
+        callback(run), after every step: see `run.batch`, `run.loss` and `run.stop()`
     """
+    own: dict[str, Any] = dict(make_model=make_model, make_optimizer=make_optimizer, loss=loss)
+    own |= dict(augment=augment, rate=rate, indices=indices, start_from=start_from)
+    own = {piece: value for piece, value in own.items() if value is not None}
+    saved = _read_checkpoint(start_from) if start_from else None
+    if saved:
+        recipe, inherited = _inherited(saved["record"], recipe)
+        overrides = inherited | overrides
     settings(recipe, **overrides)  # refuse a bad setting before any download
     where, precision = choose_device(device, precision)
     if device == "auto" and where.type == "cpu":
@@ -2191,14 +2602,20 @@ def train(
         with clocks.on("setup"):
             data = _as_data(data)
             h = settings_for(data, recipe, overrides)
-            data, fingerprint = select(data, h)
+            data, fingerprint, trained, scored = _select(data, h, indices)
             name, split = prepare(where), "validation" if h["validation"] else "test"
             sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} {split}"
             show(f"{data.name}, {sizes} images | {recipe} | {name} | {precision} | seed {seed}")
             torch.manual_seed(seed)
-            build = make_model or functools.partial(SpeedyResNet, h)
+            build = make_model or functools.partial(_stock_net, h)
             net = build(data.train_images.shape[1], len(data.classes))
-            run = Run(net, data.to(where), h, PRECISIONS[precision], make_optimizer)
+            scale = _take_over(net, saved, start_from, data) if saved else None
+            _check_schedule(net, data, h)
+            usual = net, data.to(where), h, PRECISIONS[precision], make_optimizer
+            if callback or own.keys() - {"make_model", "indices"}:
+                run: Run = _HookedRun(*usual, own=own, callback=callback, rows=trained, scale=scale)
+            else:
+                run = Run(*usual)
             _check_step_fits(run)
             run.warm_up(compile)
         if compile:
@@ -2208,21 +2625,23 @@ def train(
         with clocks.on("train"):
             run.start(seed)
         show("  ".join(COLUMNS))
-        for row in _epochs(run, clocks, callback, eval_every, verbose):
+        for row in _epochs(run, clocks, eval_every, verbose):
             history.append(row)
             show(table_row(row))
         with clocks.on("eval"):
             logits, plain_logits = run.test()
 
-    record = dict(format=FORMAT, recipe=recipe, hyp=h, seed=int(seed), source_hash=source)
+    record = dict(format=FORMAT, recipe=recipe, seed=int(seed), source_hash=source)
     record |= dict(data_hash=fingerprint, split=split, device=name, precision=precision)
     record |= _facts(run, logits, plain_logits)
     record |= {f"{clock}_seconds": seconds for clock, seconds in clocks.items()}
-    record |= dict(custom=bool(make_model or make_optimizer), history=history)
+    record |= _own_facts(h, own, trained) | dict(history=history)
     scores = f"{record['accuracy']:.2%} with TTA, {record['accuracy_no_tta']:.2%} without"
     show(f"Accuracy {scores} | {run.flops / 1e15:.3g} PFLOP")
     show(" | ".join(f"{clock} {clocks[clock]:.2f} s" for clock in ("train", "eval", "setup")))
-    return net, record | ({"logits": logits.cpu()} if return_logits else {})
+    if failure := _failure(run, record):
+        run._note(failure)  # the record has the same list of notes
+    return net, record | ({"logits": logits.cpu(), "scored_ids": scored} if return_logits else {})
 
 
 # ---- Results and checkpoints ---------------------------------------------------------------------
@@ -2236,7 +2655,7 @@ _ADDED |= {"kernels": "333333", "dct": False, "add_mean": False, "freeze_first":
 
 def stored_settings(h: Hyp) -> Hyp:
     """The settings of a stored run in full. A key of your own that it lacks takes its default."""
-    return hyp | _ADDED | h
+    return hyp | _ADDED | _used(h)
 
 
 def identity(data_hash: str, h: Hyp, precision: str, seed: int) -> str:
@@ -2247,8 +2666,77 @@ def identity(data_hash: str, h: Hyp, precision: str, seed: int) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:32]
 
 
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _list_of(test: Callable[[Any], bool], least: int = 0) -> Callable[[Any], bool]:
+    return lambda items: (
+        type(items) in (list, tuple) and len(items) >= least and all(map(test, items))
+    )
+
+
+def _of_type(*types: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in types
+
+
+def _is_hyp(h: Any) -> bool:
+    """Only the kinds of value are checked, since an edited script may allow other values."""
+    known = _used(h).keys() & hyp.keys() if type(h) is dict else None
+    return known is not None and all(_is_number(h[key]) for key in known if _is_number(hyp[key]))
+
+
+def _is_row(row: Any) -> bool:
+    if type(row) is not dict or not _is_number(row.get("epoch")):
+        return False
+    return all(row.get(key) is None or _is_number(row[key]) for key in COLUMNS)
+
+
+_FIELDS: dict[str, Callable[[Any], bool]] = {  # those that are read again, and what each must be
+    **dict.fromkeys(["accuracy", "flops", "train_seconds", "compile_seconds"], _is_number),
+    **dict.fromkeys(["format", "seed", "train_examples", "test_examples"], _of_type(int)),
+    **dict.fromkeys(["recipe", "data", "data_hash", "split", "precision"], _of_type(str)),
+    "hyp": _is_hyp,
+    "own": _of_type(dict),
+    "custom": _of_type(bool),
+    "source_hash": _of_type(str, type(None)),
+    "classes": _list_of(_of_type(str, int), least=2),
+    "image_shape": _list_of(_of_type(int), least=3),
+    "scale": _list_of(_list_of(_is_number, least=1), least=2),
+    "history": _list_of(_is_row),
+}
+
+
+def _check_record(record: Any, needed: str) -> None:
+    """Called wherever a stored record is read, so that no later code has to doubt it."""
+    if type(record) is not dict:
+        raise ValueError("it holds no record")
+    for field in needed.split():
+        if field not in record:
+            raise ValueError(f"it lacks {field!r}")
+    for field, is_right in _FIELDS.items():
+        if field in record and not is_right(record[field]):
+            raise ValueError(f"its {field!r} is of the wrong type")
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's values and paths as Python's own, which JSON and `weights_only` can read."""
+    if isinstance(value, dict):
+        return {_plain(key): _plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return str(value) if isinstance(value, PurePath) else value
+
+
+def _result_line(record: dict[str, Any]) -> str:
+    kept = {key: value for key, value in record.items() if key not in ("logits", "scored_ids")}
+    return json.dumps(_plain(kept))
+
+
 def append_result(path: Path, record: dict[str, Any]) -> None:
-    line = json.dumps({key: value for key, value in record.items() if key != "logits"}) + "\n"
+    line = _result_line(record) + "\n"
     with FileLock(f"{path}.lock"), path.open("ab+") as file:
         file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
         torn = file.read(1) not in (b"", b"\n")  # by a kill; that line must not spoil this one
@@ -2257,12 +2745,16 @@ def append_result(path: Path, record: dict[str, Any]) -> None:
 
 def read_results(path: Path) -> list[dict[str, Any]]:
     records = []
+    needed = "format hyp seed accuracy data_hash image_shape classes precision custom source_hash"
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         try:
             record = json.loads(line)
-            newer = record["format"] > FORMAT
-        except (ValueError, KeyError, TypeError):
-            say(f"Line {number} of {path} is not a whole result, and is passed over.")
+            version = record.get("format") if type(record) is dict else None
+            newer = type(version) is int and version > FORMAT
+            if not newer:
+                _check_record(record, needed)
+        except ValueError as error:
+            say(f"Line {number} of {path} is not a whole result ({error}), and is passed over.")
             continue
         if newer:
             raise BadInput(f"{path} has results in a newer format; update speedy-cifar")
@@ -2270,31 +2762,111 @@ def read_results(path: Path) -> list[dict[str, Any]]:
     return records
 
 
-def save_checkpoint(path: str | Path, net: nn.Module, record: dict[str, Any]) -> None:
-    weights = {name: tensor.cpu() for name, tensor in net.state_dict().items()}
-    part = Path(f"{path}.{os.getpid()}.part")
+def _write_whole(path: Path, content: bytes) -> None:
+    """Afterwards there is the old file or the new one, never half of one."""
+    part = path.with_name(f".{os.urandom(4).hex()}.part")  # workers may write at once
     try:
-        with part.open("wb") as file:
-            torch.save({"format": FORMAT, "weights": weights, "record": record}, file)
-        part.replace(path)  # the old file or the new one, never half of one
+        part.write_bytes(content)
+        part.replace(path)
+    except OSError as error:
+        problem = f"cannot write {path} ({error.strerror})"
+        raise OSError(f"{problem}; make room, or use another place") from error
     finally:
         part.unlink(missing_ok=True)
+
+
+def save_checkpoint(path: str | Path, net: nn.Module, record: dict[str, Any]) -> None:
+    weights = {name: tensor.cpu() for name, tensor in net.state_dict().items()}
+    file = io.BytesIO()
+    torch.save({"format": FORMAT, "weights": weights, "record": _plain(record)}, file)
+    file.seek(0)
+    if strange := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+        raise BadInput(f"a checkpoint that holds a {strange[0]} would not load; leave that out")
+    _write_whole(Path(path), file.getvalue())
+
+
+def _read_checkpoint(path: str | Path) -> dict[str, Any]:
+    with blame(path):
+        if Path(path).stat() and not zipfile.is_zipfile(path):
+            raise ValueError("it is not a whole checkpoint")
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+        if type(saved) is not dict or type(saved.get("format")) is not int:
+            raise ValueError("it has no 'format', so it is not one of this script's checkpoints")
+        if saved["format"] > FORMAT:
+            raise BadInput(f"{path} is in a newer format; update speedy-cifar")
+        if not isinstance(saved.get("weights"), dict):
+            raise ValueError("it lacks 'weights'")
+        _check_record(saved.get("record"), "hyp image_shape classes scale precision")
+        record = saved["record"]
+        if [len(values) for values in record["scale"]] != [record["image_shape"][0]] * 2:
+            raise ValueError("its 'scale' does not match its channels")
+    return saved
+
+
+def _bare(name: str) -> str:
+    """A weight's name, less what `torch.compile` and `DataParallel` add to it."""
+    return ".".join(word for word in name.split(".") if word not in ("_orig_mod", "module"))
+
+
+def _load_weights(
+    net: nn.Module, weights: dict[str, Any], record: dict[str, Any], path: Any
+) -> None:
+    """Weights can fit a net and still be wrong for it, so say when other code made them."""
+    own_model = "make_model" in record["own"] if "own" in record else record.get("custom")
+    edited = record.get("source_hash") != source_hash()
+    names = {_bare(name): name for name in net.state_dict()}
+    try:
+        net.load_state_dict({names.get(_bare(k), k): tensor for k, tensor in weights.items()})
+    except RuntimeError as error:
+        way_out = "use the script that saved it" if edited else "use the settings that it has"
+        way_out = "in Python, give the make_model that built it" if own_model else way_out
+        raise BadInput(f"the weights in {path} are those of another net; {way_out}") from error
+    if edited:
+        way_out = "if the net's code differs, only that script gives right answers"
+        say(f"{path} was saved by an edited script or another version; {way_out}.")
 
 
 def load_checkpoint(
     path: str | Path, make_model: Callable[[int, int], nn.Module] | None = None
 ) -> tuple[nn.Module, dict[str, Any]]:
+    saved = _read_checkpoint(path)
+    record = saved["record"]
     with blame(path):
-        if Path(path).stat() and not zipfile.is_zipfile(path):
-            raise ValueError("it is not a whole checkpoint")
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-        if saved["format"] > FORMAT:
-            raise BadInput(f"{path} is in a newer format; update speedy-cifar")
-        record = saved["record"]
-        build = make_model or functools.partial(SpeedyResNet, stored_settings(record["hyp"]))
+        build = make_model or functools.partial(_stock_net, stored_settings(record["hyp"]))
         net = build(record["image_shape"][0], len(record["classes"]))
-        net.load_state_dict(saved["weights"])
+        _load_weights(net, saved["weights"], record, path)
+    if "make_model" in record.get("own", ()) and not make_model:
+        say(f"{path} is of your own model; unless that is the stock net, give make_model.")
     return net.eval(), record
+
+
+def _take_over(net: nn.Module, saved: dict[str, Any], path: Any, data: Data) -> list[Any]:
+    """For fine-tuning, put a checkpoint's weights in `net`. Returns the scaling they expect."""
+    record, weights = saved["record"], {_bare(k): tensor for k, tensor in saved["weights"].items()}
+    if record["image_shape"][0] != data.train_images.shape[1]:
+        raise BadInput(f"{path} takes images of {record['image_shape'][0]} channels; give it such")
+    if list(record["classes"]) != list(data.classes):
+        say(f"{data.name} has other classes than {path}, so the last layer starts afresh.")
+        fresh = {_bare(name): tensor for name, tensor in net.state_dict().items()}
+        last_layer = list(fresh)[-1].rpartition(".")[0]
+        weights |= {k: tensor for k, tensor in fresh.items() if k.rpartition(".")[0] == last_layer}
+    _load_weights(net, weights, record, path)
+    return record["scale"]
+
+
+def _logits(
+    net: nn.Module, record: dict[str, Any], images: Tensor, device: str, precision: str, **h: Any
+) -> Tensor:
+    """As the run itself evaluated, but for the settings `h`."""
+    where, chosen = choose_device(device, precision)
+    if precision == "auto" and record["precision"] == "fp32":
+        chosen = "fp32"
+    h = stored_settings(record["hyp"]) | h
+    scale = Scale(*torch.tensor(record["scale"], device=where))
+    if any(p.dtype.itemsize == 2 for p in net.parameters()):  # BatchNorm's eps needs fp32
+        net = copy.deepcopy(net).float()
+    net = net.to(where, memory_format=memory_format(h))  # type: ignore[call-overload]
+    return evaluate(net, images.to(where), scale, h, PRECISIONS[chosen])[0].cpu()
 
 
 def predict(
@@ -2303,17 +2875,41 @@ def predict(
     images: Tensor,
     device: str = "auto",
     precision: str = "auto",
+    tta: int | None = None,
 ) -> Tensor:
-    """Logits (N, classes) of uint8 images (N, C, H, W), with the run's own scaling and TTA."""
-    if list(images.shape[1:]) != record["image_shape"] or images.dtype != torch.uint8:
+    """Logits (N, classes) of uint8 images (N, C, H, W), or (classes,) of one image (C, H, W).
+
+    It uses the run's own scaling, and its number of views unless `tta` gives another. Every image
+    gets them all, so that its answer does not depend on the others.
+    """
+    batch = images[None] if images.ndim == 3 else images
+    if list(batch.shape[1:]) != record["image_shape"] or batch.dtype != torch.uint8:
         raise BadInput(f"this model takes uint8 images of shape {record['image_shape']}")
-    where, chosen = choose_device(device, precision)
-    if precision == "auto" and record["precision"] == "fp32":
-        chosen = "fp32"
-    h = stored_settings(record["hyp"])
-    scale = Scale(*torch.tensor(record["scale"], device=where))
-    net = net.to(where, memory_format=memory_format(h))  # type: ignore[call-overload]
-    return evaluate(net, images.to(where), scale, h, PRECISIONS[chosen])[0].cpu()
+    views = {} if tta is None else {"tta": _checked("tta", tta)}
+    logits = _logits(net, record, batch, device, precision, tta_share=1.0, **views)
+    return logits[0] if images.ndim == 3 else logits
+
+
+class _Exported(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, scale: Tensor) -> None:
+        super().__init__()
+        self.net = net
+        self.register_buffer("mean", scale[0, :, None, None].clone())
+        self.register_buffer("std", scale[1, :, None, None].clone())
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.net((images - self.mean) / self.std)
+
+
+def export(net: nn.Module, record: dict[str, Any]) -> nn.Module:
+    """A copy of the net, in fp32 on the CPU, from images (N, C, H, W) in 0-1 to logits. No TTA."""
+    while hasattr(net, "_orig_mod") or isinstance(net, nn.DataParallel):
+        (net,) = net.children()
+    exported: Any = _Exported(copy.deepcopy(net), torch.tensor(record["scale"]) / 255)
+    return exported.to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()
 
 
 def summary(accuracies: Sequence[float]) -> str:
@@ -2374,6 +2970,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     add("--out", type=Path, metavar="DIR", help="append each finished run to DIR/results.jsonl")
     add("--resume", action="store_true", help="skip the seeds that --out has for these settings")
     add("--save", type=Path, metavar="FILE", help="write a checkpoint (one a seed with --runs)")
+    add("--start-from", type=Path, metavar="FILE", help="fine-tune a checkpoint, by its settings")
     add("--load", type=Path, metavar="FILE", help="score a checkpoint on --data; no training")
     add("--predict", type=Path, nargs="+", metavar="IMAGE", help="label files with --load's model")
     add = parser.add_argument_group("settings, with the defaults of speedy").add_argument
@@ -2397,9 +2994,28 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     for key, needed in (("resume", "out"), ("predict", "load")):
         if getattr(args, key) and not getattr(args, needed):
             parser.error(f"{flag(key)} needs {flag(needed)}")
-    if args.load and (overrides or args.save or args.out):
-        parser.error("--load does not train, so it takes no settings, --save or --out")
+    if args.load and (overrides or args.save or args.out or args.start_from):
+        parser.error("--load takes no settings, --save or --out; to train on, use --start-from")
+    if args.resume and args.start_from:
+        parser.error("--resume cannot tell one checkpoint from another; leave it out")
     return args, overrides
+
+
+def _parts_to_score(record: dict[str, Any], data: Data) -> list[tuple[Tensor, Tensor, str]]:
+    """Images, labels and what to call them. Only on the run's own data is the split the run's."""
+    h = stored_settings(record["hyp"])
+    for form in (data, _as_version_1(data)):
+        with contextlib.suppress(BadInput):  # other data may be too small for the run's split
+            if _data_id(form, h) == _stored_data_id(record):
+                parts = {"validation": select(form, h)[0]} if h["validation"] else {}
+                parts["test"] = form
+                return [(d.test_images, d.test_labels, f"{k} images") for k, d in parts.items()]
+    unsplit = isinstance(data, _HeldOut)
+    scored = "all of it" if unsplit else "its test split"
+    say(f"This is not the run's own data, so {scored} is scored; that may hold training images.")
+    if unsplit:
+        return [(*_whole(data), "images, all")]
+    return [(data.test_images, data.test_labels, "test images")]
 
 
 def use_checkpoint(args: argparse.Namespace) -> None:
@@ -2414,12 +3030,13 @@ def use_checkpoint(args: argparse.Namespace) -> None:
         for path, belief in zip(args.predict, logits.softmax(1), strict=True):
             print(f"{path}\t{classes[belief.argmax()]}\t{belief.max():.3f}")
         return
-    data, _ = select(load_data(args.data, tuple(shape[1:])), record["hyp"])
-    if data.classes != classes:
-        raise BadInput(f"{data.name} has other classes than {args.load}; give --data its own set")
-    logits = predict(net, record, data.test_images, args.device, args.precision)
-    share = score(logits, data.test_labels)[1]
-    print(f"Accuracy {share:.2%} on {len(logits):,} {record['split']} images of {data.name}")
+    data = load_data(args.data, tuple(shape[1:]))
+    if data.classes != classes or data.train_images.shape[1] != shape[0]:
+        problem = f"{data.name} has other classes or channels than {args.load}"
+        raise BadInput(f"{problem}; give --data its own set")
+    for images, labels, what in _parts_to_score(record, data):
+        share = score(_logits(net, record, images, args.device, args.precision), labels)[1]
+        print(f"Accuracy {share:.2%} on {len(labels):,} {what} of {data.name}")
 
 
 def check_writable(option: str, path: Path) -> None:
@@ -2429,45 +3046,156 @@ def check_writable(option: str, path: Path) -> None:
             raise ValueError("a file cannot be written there")
 
 
-def finished_runs(results: Path, data: Data, h: Hyp, precision: str) -> list[dict[str, Any]]:
-    def but_for_seed(run: dict[str, Any]) -> str:
-        return identity(run["data_hash"], stored_settings(run["hyp"]), run["precision"], seed=0)
+def _checkpoint_path(args: argparse.Namespace, seed: int) -> Path:
+    return args.save.with_stem(f"{args.save.stem}-seed{seed}") if args.runs > 1 else args.save
 
-    wanted = but_for_seed({"data_hash": select(data, h)[1], "hyp": h, "precision": precision})
-    runs = [run for run in read_results(results) if run.get("custom") is False]
-    return [run for run in runs if but_for_seed(run) == wanted]
+
+def _check_replaceable(path: Path, results: Path | None) -> None:
+    """--save replaces only a checkpoint. Other files are known by content, under any name."""
+    with blame(f"--save {path}"):
+        real = path.resolve()
+        names = {path.name.lower(), real.name.lower()}
+        # These may not be there yet.
+        reserved = names & {"results.jsonl", "results.jsonl.lock", "study.db"}
+        taken = bool(reserved) or (results is not None and real in results.resolve().parents)
+        if not taken and real.exists() and not (real.is_file() and real.stat().st_size == 0):
+            try:
+                taken = not (real.is_file() and _read_checkpoint(real))
+            except BadInput:
+                taken = True
+    if taken:
+        raise BadInput(f"--save {path} would replace what is not a checkpoint; choose another name")
+
+
+def _check_outputs(args: argparse.Namespace, results: Path | None, seeds: range) -> None:
+    """Now, and not after the training."""
+    if results:
+        check_writable("--out", results)
+    if args.save:
+        check_writable("--save", args.save)
+        with blame(f"--save {args.save}"):
+            numbers = (re.findall(r"-seed(\d+)", name) for name in os.listdir(args.save.parent))
+            existing = {int(n) for found in numbers for n in found if int(n) in seeds}
+        for seed in {seeds[-1], *existing}:  # the last has the longest name
+            _check_replaceable(_checkpoint_path(args, seed), results)
+
+
+def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[Any], Data]:
+    """The stored runs of these settings, and the data as they had it split."""
+
+    def but_for_seed(h: Hyp, precision: str) -> str:
+        return identity("", stored_settings(h), precision, seed=0)
+
+    runs = [run for run in read_results(results) if not run["custom"]]
+    runs = [r for r in runs if but_for_seed(r["hyp"], r["precision"]) == but_for_seed(h, precision)]
+    for split in (lambda: data, lambda: _as_version_1(data)) if runs else ():
+        wanted = _data_id(form := split(), h)
+        if found := [run for run in runs if _stored_data_id(run) == wanted]:
+            return found, form
+    return [], data
+
+
+def finished_runs(results: Path, data: Data, h: Hyp, precision: str) -> list[dict[str, Any]]:
+    return _finished(results, data, h, precision)[0]
+
+
+_OLD_SPLIT = (
+    "The stored runs may have copies of an image on both sides of their split, and further runs "
+    "keep that split. A new --out keeps copies together."
+)
+
+
+def _resume(
+    args: argparse.Namespace, data: Data, overrides: Hyp, seeds: range
+) -> tuple[dict[int, Any], Data]:
+    """By seed, the runs that are not to be made again; and the data for the rest."""
+    h, results = settings_for(data, args.recipe, overrides), args.out / "results.jsonl"
+    found, stored = _finished(results, data, h, choose_device(args.device, args.precision)[1])
+    # Of two runs of one seed, this code's comes last, and counts.
+    found.sort(key=lambda run: run["source_hash"] == source_hash())
+    done = {run["seed"]: run for run in found if run["seed"] in seeds}
+    print(f"Resuming: {len(done)} of {args.runs} runs are in {results} already.")
+    if stale := _by_other_code(done.values()):
+        say(f"{stale}. They are kept; use a new --out to measure this one.")
+    if done and stored is not data:
+        say(_OLD_SPLIT)
+    unsaved = [seed for seed in sorted(done) if args.save and not _holds(args, done[seed])]
+    if unsaved:
+        problem = f"No checkpoint is written for the resumed seeds {', '.join(map(str, unsaved))}"
+        say(f"{problem}; to get one, train that seed again without --resume.")
+    return done, stored if done else data
+
+
+def _holds(args: argparse.Namespace, record: dict[str, Any]) -> bool:
+    """Whether --save has this very run's checkpoint already."""
+    with contextlib.suppress(BadInput):
+        saved = _read_checkpoint(_checkpoint_path(args, record["seed"]))
+        return json.loads(_result_line(saved["record"])) == record
+    return False
+
+
+def _by_other_code(records: Iterable[dict[str, Any]]) -> str | None:
+    count = sum(record["source_hash"] != source_hash() for record in records)
+    return f"{count} of these runs are from before the script was edited" if count else None
+
+
+def _keep(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> None:
+    """The result line and the checkpoint. If one cannot be written, the other still is."""
+    try:
+        if args.out:
+            append_result(args.out / "results.jsonl", record)
+    except OSError as error:
+        print(_result_line(record))
+        problem = f"cannot write to {args.out} ({error.strerror})"
+        raise OSError(f"{problem}; make room, and add the line above to its results") from error
+    finally:
+        if args.save:
+            save_checkpoint(_checkpoint_path(args, record["seed"]), net, record)
 
 
 def battery(args: argparse.Namespace, overrides: Hyp) -> None:
     """Train on each seed, and keep each result as soon as it exists."""
-    results = args.out and args.out / "results.jsonl"
     seeds = range(args.seed, args.seed + args.runs)
-    for option, path in (("--out", results), ("--save", args.save)):
-        if path:
-            check_writable(option, path)  # now, not after the training
+    _check_outputs(args, args.out and args.out / "results.jsonl", seeds)
     started = time.perf_counter()
     data = load_data(args.data, args.image_size)
     options = {key: getattr(args, key) for key in ("device", "precision", "compile", "eval_every")}
-    options["load_seconds"], done = time.perf_counter() - started, {}
-    if args.resume:
-        h = settings_for(data, args.recipe, overrides)
-        found = finished_runs(results, data, h, choose_device(args.device, args.precision)[1])
-        done = {run["seed"]: run for run in found if run["seed"] in seeds}
-        print(f"Resuming: {len(done)} of {args.runs} runs are in {results} already.")
+    options["start_from"] = getattr(args, "start_from", None)
+    options["load_seconds"] = time.perf_counter() - started
+    done, data = _resume(args, data, overrides, seeds) if args.resume else ({}, data)
     for seed in (seed for seed in seeds if seed not in done):
         net, done[seed] = train(data, args.recipe, seed=seed, **options, **overrides)
         options["load_seconds"] = 0
         if __name__ == "__main__":  # a notebook or `python -i` can then look at them
             globals().update(net=net, record=done[seed])
-        if args.save:  # first, so that --resume never skips a run whose checkpoint is missing
-            stem = args.save.stem + (f"-seed{seed}" if args.runs > 1 else "")
-            save_checkpoint(args.save.with_stem(stem), net, done[seed])
-        if results:
-            append_result(results, done[seed])
-    if len({record["source_hash"] for record in done.values()}) > 1:
-        say("The script was edited between these runs.")
+        _keep(args, net, done[seed])
     if args.runs > 1:
         print(summary([record["accuracy"] for record in done.values()]))
+        if stale := _by_other_code(done.values()):
+            print(f"{stale}.")
+
+
+class _Unbreakable:
+    """An output that goes quiet, and does not raise, once its reader has gone (`| head`)."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+        return len(text)
+
+
+def _unbreakable_output() -> contextlib.AbstractContextManager[None]:
+    names = [name for name in ("stdout", "stderr") if getattr(sys, name)]
+    return _swapped([(vars(sys), name, _Unbreakable(getattr(sys, name))) for name in names])
 
 
 def exit_status(command: Callable[[], None]) -> int:
@@ -2494,7 +3222,10 @@ def exit_status(command: Callable[[], None]) -> int:
 def main(argv: Sequence[str] | None = None) -> int:
     def command() -> None:
         args, overrides = parse(sys.argv[1:] if argv is None else argv)
-        return use_checkpoint(args) if args.load else battery(args, overrides)
+        if args.load:
+            return use_checkpoint(args)
+        with _unbreakable_output() if args.out or args.save else contextlib.nullcontext():
+            battery(args, overrides)
 
     return exit_status(command)
 

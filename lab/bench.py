@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import importlib.util
 import itertools
 import statistics
 import sys
@@ -18,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import main
 from lab import common, cost
 from lab.peers import airbench_runner
+from lab.scripts import load
 
 PLAIN = dict.fromkeys(["channels_last", "trim", "fold", "mask_pool", "graphs"], False)
 VARIANTS: dict[str, main.Hyp] = {
@@ -106,20 +106,9 @@ def print_counts(settings: dict[tuple[str, str], main.Hyp], detail: bool) -> Non
     print(common.as_text(rows), *details if detail else (), sep="\n")
 
 
-def _load_script(path: Path) -> ModuleType:
-    with main.blame(f"--against {path}"):
-        spec = importlib.util.spec_from_file_location("other_main", path)
-        if spec is None or spec.loader is None:
-            raise ValueError("its name does not end in .py")
-        script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(script)
-        script.settings(width=8)  # is it a version of main.py at all?
-    return script
-
-
 def _print_against(args: argparse.Namespace, changes: main.Hyp) -> None:
     """This main.py beside another version of it, at equal switches."""
-    scripts = {args.against.name: _load_script(args.against), "this one": main}
+    scripts = {args.against.name: load(args.against, "--against"), "this one": main}
     with main.blame(f"--against {args.against}"):
         scripts[args.against.name].settings(**changes)
     rows = [["recipe", "trim", "script", "GFLOP", "operations", "GB moved"]]

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import hashlib
 import json
+import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -11,10 +12,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from filelock import FileLock
 
 import main
 
 FORMAT = 1  # of the lab's JSON files and of its table of runs
+MOST_RUNS = 100_000  # of one question; each is looked up before any is made
 
 
 @contextlib.contextmanager
@@ -36,13 +39,21 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="keys of hyp, or recipe=NAME")
 
 
-def at_least(least: int) -> Callable[[str], int]:
+def at_least(least: int, most: float = math.inf) -> Callable[[str], int]:
     def count(text: str) -> int:
         if int(text) < least:
             raise argparse.ArgumentTypeError(f"must be at least {least}")
+        if int(text) > most:
+            raise argparse.ArgumentTypeError(f"must be at most {most:,}")
         return int(text)
 
     return count
+
+
+def add_study_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("runs/study"), metavar="DIR")
+    add("--storage", metavar="URL", help="PostgreSQL, in place of DIR/study.db")
 
 
 def own_device(name: str) -> str:
@@ -58,14 +69,17 @@ def split_pair(pair: str) -> tuple[str, str]:
     return key.replace("-", "_"), text
 
 
-def parse_value(key: str, text: str) -> Any:
-    """`text` as the type that `hyp` has for `key`, checked."""
-    value = main.read_setting(text, main.hyp.get(key, ""))
-    return main.settings(**{key: value}).get(key, value)  # `recipe` is checked, but is no key
+def parse_value(key: str, text: str, script: Any = main) -> Any:
+    """`text` as the type that the script's `hyp` has for `key`, checked."""
+    value = main.read_setting(text, script.hyp.get(key, ""))
+    try:
+        return script.settings(**{key: value}).get(key, value)  # `recipe` is checked, but is no key
+    except script.BadInput as error:
+        raise main.BadInput(str(error)) from error
 
 
-def parse_settings(pairs: Iterable[str]) -> main.Hyp:
-    return {key: parse_value(key, text) for key, text in map(split_pair, pairs)}
+def parse_settings(pairs: Iterable[str], script: Any = main) -> main.Hyp:
+    return {key: parse_value(key, text, script) for key, text in map(split_pair, pairs)}
 
 
 def describe(settings: main.Hyp) -> str:
@@ -78,14 +92,36 @@ def digest(value: Any) -> str:
 
 
 def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
-    part = path.with_name(f".{path.name}.{os.urandom(4).hex()}")  # workers may write at once
-    part.write_text(json.dumps({"format": FORMAT, "kind": kind, **content}), encoding="utf-8")
-    part.replace(path)
+    main._write_whole(path, json.dumps({"format": FORMAT, "kind": kind, **content}).encode())
+
+
+def _supersedes(answer: dict[str, Any], path: Path) -> bool:
+    try:
+        old = json.loads(path.read_bytes())
+        if "question" not in old:  # the first release did not store it
+            new = json.loads(json.dumps(answer))
+            return all(new[key] == old[key] for key in old.keys() - {"format", "kind"})
+        larger = all(now >= then for now, then in zip(answer["size"], old["size"], strict=True))
+        return old["question"] == answer["question"] and larger
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False
+
+
+def save_answer(folder: Path, kind: str, name: str, answer: dict[str, Any]) -> Path:
+    """It replaces only an answer to the same `question` whose `size`, in runs, was no greater."""
+    with FileLock(folder / ".answers.lock"):
+        path, number = folder / f"{kind}-{name}.json", 1
+        while path.exists() and not _supersedes(answer, path):
+            number += 1
+            path = folder / f"{kind}-{name}-{number}.json"
+        write_json(path, kind, answer)
+    return path
 
 
 def run_command(command: Callable[[], None]) -> NoReturn:
     """Exit as main.py does: one line for an error, with the same statuses."""
-    sys.exit(main.exit_status(command))
+    with main._unbreakable_output():
+        sys.exit(main.exit_status(command))
 
 
 def as_text(rows: list[list[str]]) -> str:

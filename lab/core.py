@@ -21,6 +21,7 @@ _ENDING = '''\
 
 {imports}from torchvision.datasets import CIFAR10
 
+{splitting}
 
 def cifar10(folder: str = "data") -> Data:
     tensors = []
@@ -36,7 +37,8 @@ def speedrun(data: Data, h: Hyp, seed: int = 0) -> tuple[nn.Module, float]:
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     torch.backends.cudnn.benchmark = True  # try each convolution algorithm, and keep the fastest
-    data = _split(data, h)[0].to(device)
+    keys = _keys(data.train_images, data.train_labels)
+    data = _split(data, h, keys, _order(keys))[0].to(device)
     torch.manual_seed(seed)
     net = SpeedyResNet(h, data.train_images.shape[1], len(data.classes))
     {set_up}
@@ -58,11 +60,11 @@ if __name__ == "__main__":
     net, accuracy = speedrun(cifar10(), hyp | RECIPES["speedy"])  # or "fast"
 '''
 _PLAIN = {
-    "imports": "import time\n\n",
+    "imports": "import hashlib\nimport time\n\n",
     "set_up": "run = Loop(net, data, h, dtype)  # no warm-up: a first run pays for loading kernels",
 }
 _TUNED = {
-    "imports": "",
+    "imports": "import hashlib\n\n",
     "set_up": "run = Run(net, data, h, dtype)\n    run.warm_up(compile=False)",
 }
 
@@ -71,9 +73,15 @@ def short_file(speed: bool = False) -> str:
     head, *parts = re.split(r"(?m)^(?=# PART [123]\.)", _SCRIPT.read_text(encoding="utf-8-sig"))
     if len(parts) != 3:
         raise ValueError("main.py needs its lines that begin '# PART 1.', 2 and 3; put them back")
+    splitting = re.search(r"(?ms)^# ---- Ordering and splitting.*?\n(.*?)\n^# ---- ", parts[2])
+    if not splitting:
+        raise ValueError("main.py needs its line '# ---- Ordering and splitting'; put it back")
+    ending = _ENDING.format(
+        splitting=splitting[1].removeprefix("\n"), **_TUNED if speed else _PLAIN
+    )
     requirements = head.partition('"""')[0]
     body = "".join(parts[: 2 if speed else 1])
-    return requirements + _OPENING + body + _ENDING.format(**_TUNED if speed else _PLAIN)
+    return requirements + _OPENING + body + ending
 
 
 def core(argv: Sequence[str] | None = None) -> None:

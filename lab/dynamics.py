@@ -14,6 +14,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import main
 from lab import common
 
+MOST_CLASSES = 2000  # of a confusion matrix, which grows as their square
+
 
 def effective_rank(features: Tensor) -> float:
     """exp(entropy) of the singular values of (samples, channels), centred (Roy and Vetterli)."""
@@ -96,6 +98,14 @@ class Dynamics:
         }
 
 
+def confusion(labels: Tensor, answers: Tensor, classes: int) -> list[list[int]] | None:
+    if classes > MOST_CLASSES:
+        main.say(f"The confusion matrix is left out, as there are over {MOST_CLASSES:,} classes.")
+        return None
+    pairs = labels * classes + answers
+    return pairs.bincount(minlength=classes**2).view(classes, classes).tolist()
+
+
 def record_run(argv: Sequence[str] | None = None) -> None:
     parser = main.Parser(description=__doc__)
     common.add_run_options(parser)
@@ -107,18 +117,19 @@ def record_run(argv: Sequence[str] | None = None) -> None:
     how = {key: getattr(args, key) for key in ("seed", "device", "precision", "compile")}
     net, record = main.train(data, callback=dynamics, return_logits=True, **how, **settings)
     assert isinstance(net, main.SpeedyResNet)
-    labels, classes = main.select(data, record["hyp"])[0].test_labels, len(data.classes)
-    pairs = labels * classes + record["logits"].argmax(1)
+    main.append_result(args.out / "results.jsonl", record)
+    labels = main.select(data, record["hyp"])[0].test_labels
     content = {
         "setting": f"{data.name}, {common.describe(settings)}, seed {args.seed}",
         "samples": dynamics.samples,
         "classes": data.classes,
-        "confusion": pairs.bincount(minlength=classes**2).view(classes, classes).tolist(),
+        "confusion": confusion(labels, record["logits"].argmax(1), len(data.classes)),
         "filters": net.stem.filters.tolist(),
     }
-    name = main.identity(record["data_hash"], record["hyp"], record["precision"], args.seed)[:8]
+    run = main.identity(record["data_hash"], record["hyp"], record["precision"], args.seed)
+    question = [run, main._stored_data_id(record), record["source_hash"], record["device"]]
+    name = common.digest([question, args.compile])[:8]
     common.write_json(path := args.out / f"dynamics-{name}.json", "dynamics", content)
-    main.append_result(args.out / "results.jsonl", record)
     print(f"Saved as {path}")
 
 

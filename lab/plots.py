@@ -1,5 +1,6 @@
 """The report's plots. Each function answers one question with one figure."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -127,12 +128,34 @@ def layers_by_time(samples: list[dict[str, Any]], measure: str) -> Figure | None
     return figure
 
 
+def gallery(images: list[dict[str, Any]]) -> Figure | None:
+    """Under each image: its row, its label, and the class that the nets prefer."""
+    if not images:
+        return None
+    columns = 6
+    rows = math.ceil(len(images) / columns)
+    figure = Figure(figsize=(5.4, 1.3 * rows), layout="constrained")
+    for place, image in enumerate(images, 1):
+        ax = figure.add_subplot(rows, columns, place)
+        ax.imshow(np.array(image["pixels"], np.uint8), interpolation="none")
+        label, rival = (short(image[key], 11) for key in ("label", "rival"))
+        ax.set_xlabel(f"row {image['id']}\n{label}\nor {rival}?", size=7, labelpad=1)
+        ax.set(xticks=[], yticks=[], frame_on=False)
+    return figure
+
+
 def compare(answer: dict[str, Any]) -> Figure:
     figure, ax = axes("accuracy (%), a dot a run", "setting", 2.2)
     for i, side in enumerate(answer["sides"]):
         ax.plot(100 * np.array(side["accuracies"]), [i] * len(side["accuracies"]), "o", alpha=0.6)
     ax.set_yticks([0, 1], ["first", "second"])
     ax.set_ylim(1.5, -0.5)
+    return figure
+
+
+def prune(answer: dict[str, Any]) -> Figure:
+    figure = compare(answer)
+    figure.axes[0].set_yticks([0, 1], ["at random", "by difficulty"])
     return figure
 
 

@@ -26,6 +26,11 @@ QUESTIONS = {
     "ablate": "What is each trick worth?",
     "exchange": "What does an epoch buy?",
     "search": "What did the search find?",
+    "prune": "Does pruning by difficulty beat pruning at random?",
+}
+GALLERIES = {
+    "hardest": "Which images are the hardest?",
+    "mislabelled": "Which labels are likely to be wrong?",
 }
 HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1"><style>
@@ -67,17 +72,49 @@ def section(title: str, text: str, *parts: str) -> str:
 def setting_of(record: dict[str, Any]) -> str:
     recipe = record.get("recipe", "speedy")
     usual = main.hyp | main.RECIPES.get(recipe, {})
-    h = main.stored_settings(record.get("hyp", usual))
-    changed = {key: value for key, value in h.items() if value != usual.get(key)}
+    stored = record.get("hyp", usual)
+    h = main.stored_settings(stored) | stored  # None stays None: that setting was not used
+    changed = {key: value for key, value in h.items() if value not in (usual.get(key), None)}
     what = [record.get("data"), recipe, common.describe(changed), record.get("precision")]
-    own = "own model or optimizer" if record.get("custom") else None
-    return ", ".join(str(word) for word in [*what, own] if word)
+    own = [f"{piece}={name}" for piece, name in record.get("own", {}).items()]
+    if record.get("custom") and not own:
+        own = ["own model or optimizer"]
+    return ", ".join(str(word) for word in [*what, *own] if word)
+
+
+def circumstances(record: dict[str, Any]) -> dict[str, str]:
+    """All else that must be equal for runs to be pooled, in words."""
+    exact = main.stored_settings(record.get("hyp", {}))  # `setting_of` rounds its numbers
+    return {
+        "images": "x".join(map(str, record.get("image_shape", ()))),
+        "data": common.digest([record.get("data_hash"), record.get("classes")])[:8],
+        "code": str(record.get("source_hash"))[:8],
+        "settings": common.digest(exact)[:8],
+    }
+
+
+def pooled(records: list[dict[str, Any]]) -> plots.Groups:
+    """Runs that differ only by seed, each seed once. A name says what sets its runs apart."""
+    alike: dict[str, list[dict[str, Any]]] = {}
+    for record in records:
+        alike.setdefault(setting_of(record), []).append(record)
+    groups: dict[str, dict[Any, dict[str, Any]]] = {}
+    for setting, runs in alike.items():
+        facts = [circumstances(run) for run in runs]
+        telling = [key for key in facts[0] if len({fact[key] for fact in facts}) > 1]
+        for run, fact in zip(runs, facts, strict=True):
+            name = ", ".join([setting, *(f"{key} {fact[key]}" for key in telling)])
+            groups.setdefault(name, {})[run.get("seed", id(run))] = run
+    return {name: list(by_seed.values()) for name, by_seed in groups.items()}
 
 
 def runs_section(records: list[dict[str, Any]]) -> str:
-    by_setting: plots.Groups = {}
-    for record in records:
-        by_setting.setdefault(setting_of(record), []).append(record)
+    by_setting = pooled(records)
+    text = "Lines are means over the seeds; bands reach from the lowest run to the highest."
+    if repeats := len(records) - sum(map(len, by_setting.values())):
+        text += f" A seed that was run again counts once, by its last run; {repeats} left out."
+    if len({record.get("source_hash") for record in records}) > 1:
+        text += " The script was edited between these runs, so each version has its own rows."
     groups, rows = {}, [["", "setting", "accuracy"]]
     for number, (setting, runs) in enumerate(by_setting.items(), 1):
         scores = [run["accuracy"] for run in runs]
@@ -88,7 +125,7 @@ def runs_section(records: list[dict[str, Any]]) -> str:
     loss = plots.learning_curves(groups, "train_loss", "smoothed training loss")
     return section(
         "Runs",
-        "Lines are means over the seeds; bands reach from the lowest run to the highest.",
+        text,
         table(rows),
         picture("Do the runs pass 94%?", plots.accuracies(groups)),
         picture("How fast does accuracy rise?", accuracy),
@@ -102,13 +139,15 @@ def filters_picture(weights: Any) -> str:
 
 def file_section(path: Path) -> str:
     if path.suffix == ".pt":
-        weights = main.load_checkpoint(path)[0].state_dict()["stem.filters"]
-        return section("Checkpoint", path.name, filters_picture(weights.tolist()))
+        weights = main._read_checkpoint(path)["weights"]
+        stems = [tensor for name, tensor in weights.items() if name.endswith("stem.filters")]
+        return section("Checkpoint", path.name, filters_picture(stems[0].tolist())) if stems else ""
     answer = json.loads(path.read_bytes())
     if answer["format"] > common.FORMAT:
         raise ValueError("it is in a newer format; update speedy-cifar")
     if (kind := answer["kind"]) == "dynamics":
-        matrix = plots.confusion(answer["confusion"], answer["classes"])
+        counts = answer["confusion"]  # None with very many classes
+        matrix = plots.confusion(counts, answer["classes"]) if counts else None
         layers = (
             picture(question, plots.layers_by_time(answer["samples"], measure))
             for measure, (question, *_) in plots.MEASURES.items()
@@ -116,16 +155,24 @@ def file_section(path: Path) -> str:
         first = picture("Which classes are mistaken for which?", matrix)
         parts = first, filters_picture(answer["filters"]), *layers
         return section("Inside one run", answer["setting"], *parts)
+    notes = "".join(f"<p>{escape(note)}</p>" for note in answer.get("notes", ()))
+    if kind == "collect":
+        galleries = (
+            picture(question, plots.gallery(answer[key])) for key, question in GALLERIES.items()
+        )
+        text = f"{answer['setting']}. {tables.collection(answer)}"
+        return section("Single images", text, *galleries, notes)
     rows, conclusion = tables.TABLES[kind](answer)
-    words = f"<div>{table(rows)}<strong>{escape(conclusion)}</strong></div>"
+    words = f"<div>{table(rows)}<strong>{escape(conclusion)}</strong>{notes}</div>"
     plot = picture(QUESTIONS[kind], getattr(plots, kind)(answer))
     return section(kind.capitalize(), answer["setting"], plot, words)
 
 
 def sections(folder: Path) -> Iterator[str]:
-    if records := [r for r in main.read_results(folder / "results.jsonl") if "accuracy" in r]:
+    if records := main.read_results(folder / "results.jsonl"):
         yield runs_section(records)
-    paths = [p for kind in ("dynamics", *QUESTIONS) for p in sorted(folder.glob(f"{kind}-*.json"))]
+    kinds = "dynamics", "collect", *QUESTIONS
+    paths = [p for kind in kinds for p in sorted(folder.glob(f"{kind}-*.json"))]
     for path in paths + sorted(folder.glob("*.pt"))[:1]:  # seeds share their whitening
         try:
             with main.blame(path.name):
@@ -146,7 +193,7 @@ def report(argv: Sequence[str] | None = None) -> None:
         body = "\n".join(sections(folder)) or "<p>Nothing is recorded here yet.</p>"
     title = escape(f"speedy-cifar: {folder.resolve().name}")
     page = f"{HEAD}<title>{title}</title><h1>{title}</h1>\n{body}</html>\n"
-    (folder / "report.html").write_text(page, encoding="utf-8", errors="replace")
+    main._write_whole(folder / "report.html", page.encode(errors="replace"))
     print(f"Wrote {folder / 'report.html'}")
 
 

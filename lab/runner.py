@@ -2,72 +2,140 @@
 
 import argparse
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import main
-from lab.common import own_device
+from lab.common import digest, own_device
+from lab.scripts import Script
 from lab.store import Store
 
 Record = dict[str, Any]
+EDITED = "Some stored runs are from before main.py was edited; a new --out starts afresh."
 
 
 class Runner:
+    """Changes may name a `recipe`, or a `script`: an edited copy of main.py to train with."""
+
     def __init__(self, args: argparse.Namespace, base: main.Hyp) -> None:
         self.base, self.device, self.compile = base, own_device(args.device), args.compile
         self.precision = main.choose_device(self.device, args.precision)[1]
         self.store = Store(args.out, args.storage)
         self.data = main.load_data(args.data, args.image_size)
-        self.data_hash = main.select(self.data, main.settings())[1]
-        self._old_keys = dict(self._stored_runs())
+        self.notes: list[str] = []  # for the stored answer
+        self._scripts: dict[str | None, Script] = {}
+        self.data_hash = digest(main._data_id(self.data, main.settings()))
+        stored = self.store.items()
+        self._continue_version_1(stored)
+        # A run's identity today, and its key. They differ once you add a setting to `hyp`.
+        self._old_keys = {
+            self._identity(main.stored_settings(record.get("hyp", {})), record["seed"]): key
+            for key, record in self._under(self.data_hash, stored)
+        }
 
     def _identity(self, h: main.Hyp, seed: int) -> str:
         return main.identity(self.data_hash, h, self.precision, seed)
 
-    def _stored_runs(self) -> Iterator[tuple[str, str]]:
-        """Each run's identity today and its key. They differ once you add a setting to `hyp`."""
-        for key, record in self.store.items():
-            h, seed = record.get("hyp", {}), record["seed"]
-            if key == self._identity(h, seed):  # it is of this data and precision
-                yield self._identity(main.stored_settings(h), seed), key
+    def _under(self, data_hash: str, stored: list[Any]) -> list[tuple[str, Record]]:
+        """Those stored runs that have this fingerprint and our precision in their keys."""
+        return [
+            (key, record)
+            for key, record in stored
+            if key
+            == main.identity(data_hash, record.get("hyp", {}), self.precision, record["seed"])
+        ]
+
+    def _continue_version_1(self, stored: list[Any]) -> None:
+        """A study that the first release began keeps its keys, and its split of the data."""
+        if not stored:
+            return
+        old = main._as_version_1(self.data)
+        old_id = main._data_id(old, main.settings())
+        records = [record for _, record in self._under(old_id[0], stored)]
+        # Those keys leave out the images' shape and the classes, but a finished run names them.
+        finished = [record for record in records if "diverged" not in record]
+        if records and (
+            not finished or old_id[1:] in [main._stored_data_id(r)[1:] for r in finished]
+        ):
+            split = main.settings(validation=self.base.get("validation", 0.0))
+            if main.select(old, split)[1] != main.select(self.data, split)[1]:
+                self._note(main._OLD_SPLIT)
+            self.data, self.data_hash = old, old_id[0]
+
+    def _note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+            main.say(message)
+
+    def script(self, changes: main.Hyp) -> Script:
+        path = (self.base | changes).get("script")
+        if path not in self._scripts:
+            self._scripts[path] = Script(path)
+        return self._scripts[path]
+
+    def _overrides(self, changes: main.Hyp) -> main.Hyp:
+        return {key: value for key, value in (self.base | changes).items() if key != "script"}
 
     def hyp(self, changes: main.Hyp) -> main.Hyp:
-        overrides = self.base | changes
-        return main.settings_for(self.data, overrides.pop("recipe", "speedy"), overrides)
+        overrides = self._overrides(changes)
+        recipe = overrides.pop("recipe", "speedy")
+        return self.script(changes).call("settings_for", self.data, recipe, overrides)
+
+    def scored_images(self, changes: main.Hyp) -> str:
+        """A fingerprint of the images that these settings are scored on."""
+        split, _ = self.script(changes).call("select", self.data, self.hyp(changes))
+        return main.by_content(split.test_images, split.test_labels)[2]
 
     def key(self, changes: main.Hyp, seed: int) -> str:
-        identity = self._identity(self.hyp(changes), seed)
+        identity, script = self._identity(self.hyp(changes), seed), self.script(changes)
+        if script.module is not main:  # there the edit is the question, so each has its own runs
+            return digest([identity, script.source_hash])
         return self._old_keys.get(identity, identity)
 
     def train(self, changes: main.Hyp, seed: int) -> Record:
         how: Any = {"device": self.device, "precision": self.precision, "compile": self.compile}
+        how |= {"seed": seed, "eval_every": 0, "verbose": False} | self._overrides(changes)
+        script = self.script(changes)
         try:
-            overrides = self.base | changes
-            return main.train(
-                self.data, seed=seed, eval_every=0, verbose=False, **how, **overrides
-            )[1]
+            return script.call("train", self.data, **how)[1]
         except main.Diverged as error:
-            return {"diverged": str(error), "hyp": self.hyp(changes), "seed": seed}
+            lost = {"diverged": str(error), "hyp": self.hyp(changes), "seed": seed}
+            return lost | {"source_hash": script.source_hash}
+
+    def _stands(self, changes: main.Hyp, record: Record | None) -> bool:
+        """A score always does. A divergence does until the code is edited, which may mend it."""
+        if record is None:
+            return False
+        code = self.script(changes).source_hash
+        if "diverged" in record and record.get("source_hash", code) != code:
+            return False
+        if record.get("source_hash", None if "diverged" in record else code) != code:
+            self._note(EDITED)
+        return True
+
+    def look_up(self, jobs: Iterable[tuple[main.Hyp, int]]) -> list[bool]:
+        """Which runs are stored. If other code made any, this says so."""
+        return [self._stands(c, self.store.get(self.key(c, seed))) for c, seed in jobs]
 
     def one(self, changes: main.Hyp, seed: int) -> Record:
-        record = self.store.once(self.key(changes, seed), lambda: self.train(changes, seed))
-        if record.get("source_hash", main.source_hash()) != main.source_hash():
-            warn_of_edit()
-        return record
+        stands = functools.partial(self._stands, changes)
+        return self.store.once(self.key(changes, seed), lambda: self.train(changes, seed), stands)
 
     def many(self, label: str, settings: Sequence[main.Hyp], seeds: range) -> list[list[Record]]:
         """For each setting, its runs. Seed by seed, so that a study cut short is balanced."""
         jobs = [(changes, seed) for seed in seeds for changes in settings]
-        keys = [self.key(*job) for job in jobs]
+        keys = [self.key(*job) for job in main.counted(jobs, "Planning")]
+        # `share_out` asks about every job first, so a warning comes before any training.
         self.store.share_out(
-            label, keys, lambda i: self.store.get(keys[i]) is not None, lambda i: self.one(*jobs[i])
+            label, keys, lambda i: self.look_up([jobs[i]])[0], lambda i: self.one(*jobs[i])
         )
         return [[self.one(changes, seed) for seed in seeds] for changes in settings]
 
 
 @functools.cache
 def warn_of_edit() -> None:
-    main.say("Some stored runs are from before main.py was edited; a new --out starts afresh.")
+    """For scripts of your own; a `Runner` keeps its warnings in `notes`."""
+    main.say(EDITED)
 
 
 def outcome(records: Sequence[Record]) -> dict[str, Any]:

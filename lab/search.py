@@ -4,11 +4,12 @@ import argparse
 from typing import Any
 
 import optuna
+import sqlalchemy
 from optuna.trial import FrozenTrial, TrialState
 
 import main
 from lab import stats
-from lab.common import digest, parse_value, split_pair
+from lab.common import describe, digest, parse_value, split_pair
 from lab.runner import Runner, outcome
 from lab.seconds import Seconds
 
@@ -81,8 +82,28 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     study_id = storage.get_study_id_from_name(name)
 
     def done(number: int) -> bool:
-        trials = study.get_trials(deepcopy=False)
-        return number < len(trials) and trials[number].state.is_finished()
+        try:
+            trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, number)
+        except KeyError:
+            return False
+        return storage.get_trial(trial_id).state.is_finished()
+
+    problems: dict[int, str] = {}  # by trial, why it has no score
+
+    def values_of(number: int, changes: main.Hyp) -> list[float] | None:
+        try:
+            record = runner.one(changes, args.seed + number)
+        except (OSError, sqlalchemy.exc.SQLAlchemyError):
+            raise  # the fault is not the trial's
+        except Exception as error:
+            problems[number] = main.brief(error)
+            main.say(f"Trial {number} ({describe(changes)}) failed: {problems[number]}")
+            return None
+        if "diverged" in record:
+            problems[number] = record["diverged"]
+            return None
+        price = seconds.of(record) if seconds else record["flops"]
+        return [record["accuracy"], price][: len(directions)]
 
     def do(number: int) -> None:
         study.sampler = make_sampler(args, number)
@@ -92,15 +113,19 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
             # A trial that a killed worker left is taken up again, with the values that it has.
             trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, number)
             changes = suggest(trial := optuna.Trial(study, trial_id), space)
-        record = runner.one(changes, args.seed + number)
-        if "diverged" in record:  # TPE steers away from pruned trials, but forgets failed ones
+        if values := values_of(number, changes):
+            study.tell(trial, values)
+        else:  # TPE steers away from pruned trials, but forgets failed ones
             study.tell(trial, state=TrialState.PRUNED)
-        else:
-            price = seconds.of(record) if seconds else record["flops"]
-            study.tell(trial, [record["accuracy"], price][: len(directions)])
 
+    earlier = [t for t in study.get_trials()[: args.trials] if t.state.is_finished()]
+    runner.look_up((trial.params, args.seed + trial.number) for trial in earlier)
     store.share_out("Trials", [f"{name} {n}" for n in range(args.trials)], done, do)
     trials = study.get_trials()[: args.trials]
+    for trial in trials:  # an edit may have mended one. Optuna cannot be told, but our copy can
+        if trial.state == TrialState.PRUNED and trial.number not in problems:
+            if values := values_of(trial.number, trial.params):
+                trial.state, trial.values = TrialState.COMPLETE, values
     complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
     chosen, fresh = finalists(complete, args.finalists, args.front), args.seed + 10**6
     seeds = range(fresh, fresh + args.runs)
@@ -110,7 +135,8 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
         rows.append({"settings": changes, **outcome(records), **timed})
     steady = [row for row in rows if not row["diverged"]]
     if not steady:
-        raise main.Diverged("every trial or finalist diverged; search lower rates")
+        cause = f" ({problems[min(problems)]})" if problems else ""
+        raise main.Diverged(f"every trial or finalist failed{cause}; search other values")
     winner = None
     if not args.front:  # the best of several reruns is a little lucky too, so measure it once more
         best = max(steady, key=lambda row: stats.mean_interval(row["accuracies"])[0])["settings"]

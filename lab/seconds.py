@@ -25,6 +25,12 @@ class Seconds:
             self.label = f"seconds on {self.card}{', compiled' if compile else ''}"
 
     def of(self, record: dict[str, Any]) -> float:
+        timed = "device compile_seconds train_seconds"
+        sized = "hyp train_examples test_examples image_shape classes"
+        try:
+            main._check_record(record, timed if self.card else sized)
+        except ValueError as error:
+            raise main.BadInput(f"a stored run has no time ({error}); use a new --out") from error
         if not self.card:
             return estimated(record)
         # A stored run is reused wherever it was made, but its time holds only there.

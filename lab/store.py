@@ -5,6 +5,7 @@ So a killed worker's job is free at once, and there is no heartbeat to tune.
 """
 
 import contextlib
+import functools
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -28,10 +29,29 @@ RUNS = sql.Table(
 )
 
 
-def _record(row: sql.Row[Any]) -> dict[str, Any]:
-    if row.format > FORMAT:
+def _record(row: sql.Row[Any]) -> dict[str, Any] | None:
+    """None for a damaged run, which is then made again if it is wanted."""
+    if type(row.format) is int and row.format > FORMAT:
         raise main.BadInput("this study is in a newer format; update speedy-cifar")
-    return json.loads(row.record)
+    try:
+        record = json.loads(row.record)
+        main._check_record(record, "seed" if "diverged" in record else "seed accuracy flops")
+    except (ValueError, TypeError) as error:
+        _say_once(f"The stored run {row.key} is not whole ({error}), and is passed over.")
+        return None
+    return record
+
+
+_say_once = functools.cache(main.say)
+
+
+@contextlib.contextmanager
+def database_errors() -> Iterator[None]:
+    try:
+        yield
+    except sql.exc.DBAPIError as error:
+        problem = main.brief(error.orig or error)
+        raise OSError(f"the database failed ({problem}); the same command resumes") from error
 
 
 class Store:
@@ -90,14 +110,21 @@ class Store:
         return _record(row) if row else None
 
     def items(self) -> list[tuple[str, dict[str, Any]]]:
-        return [(row.key, _record(row)) for row in self.connection.execute(RUNS.select())]
+        found = [(row.key, _record(row)) for row in self.connection.execute(RUNS.select())]
+        return [(key, record) for key, record in found if record is not None]
 
-    def once(self, key: str, run: Callable[[], dict[str, Any]]) -> dict[str, Any]:
-        """The record under `key`, from `run` if nobody has made it yet."""
+    def once(
+        self,
+        key: str,
+        run: Callable[[], dict[str, Any]],
+        stands: Callable[[dict[str, Any]], bool] = lambda _: True,
+    ) -> dict[str, Any]:
+        """The record under `key`, from `run` if nobody has made one that `stands`."""
         with self.lock(key):
-            if (record := self.get(key)) is None:
+            if (record := self.get(key)) is None or not stands(record):
                 record = run()
                 row = {"key": key, "format": FORMAT, "record": json.dumps(record)}
+                self.connection.execute(RUNS.delete().where(RUNS.c.key == key))
                 self.connection.execute(RUNS.insert().values(row))
         return record
 
@@ -105,7 +132,7 @@ class Store:
         self, label: str, jobs: Sequence[str], done: Callable[[int], bool], do: Callable[[int], Any]
     ) -> None:
         """Return when every job is done, by this worker or by any other."""
-        left = [i for i in range(len(jobs)) if not done(i)]
+        left = [i for i in main.counted(range(len(jobs)), "Looking up") if not done(i)]
         with tqdm(desc=label, total=len(jobs), initial=len(jobs) - len(left), disable=None) as bar:
             while left:
                 for i in list(left):

@@ -12,11 +12,11 @@ import main
 from lab import common
 
 with common.lab_extra():
-    import sqlalchemy
-
     from lab import stats, tables
     from lab.runner import Runner, outcome
+    from lab.scripts import Script
     from lab.search import parse_space, search
+    from lab.store import database_errors
 
 TRICKS: dict[str, main.Hyp] = {  # how each is switched off; the first key tells whether it is on
     "whitening": {"whiten": False},
@@ -55,8 +55,22 @@ def measure(runner: Runner, args: argparse.Namespace, settings: list[main.Hyp]) 
     return [{"settings": s, **outcome(records)} for s, records in zip(settings, runs, strict=True)]
 
 
+def parse_side(words: list[str]) -> main.Hyp:
+    """KEY=VALUE pairs, and at most one FILE.py: an edited copy, whose keys they then are."""
+    files = [word for word in words if word.endswith(".py")]
+    if not files:
+        return common.parse_settings(words)
+    path = files[0].removeprefix("script=")
+    words = [word for word in words if word != files[0]]
+    return {"script": path} | common.parse_settings(words, Script(path).module)
+
+
 def compare(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
-    sides = measure(runner, args, [common.parse_settings(side) for side in (args.a, args.b)])
+    settings = [parse_side(side) for side in (args.a, args.b)]
+    if len({runner.scored_images(side) for side in settings}) > 1:
+        way_out = "give validation to both, with --set"
+        raise main.BadInput(f"the two sides would be scored on different images; {way_out}")
+    sides = measure(runner, args, settings)
     return {"sides": sides, **versus(*sides)}
 
 
@@ -92,19 +106,20 @@ def share(text: str) -> float:
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = main.Parser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
+    runs, trials = (common.at_least(least, common.MOST_RUNS) for least in (2, 1))
 
     def command(function: Any, text: str) -> Any:
         sub = commands.add_parser(function.__name__, help=text, description=text)
         common.add_run_options(sub)
         sub.set_defaults(function=function, a=[], b=[], space=[])
-        sub.add_argument("--runs", type=common.at_least(2), default=5, help="seeds a setting")
-        sub.add_argument("--out", type=Path, default=Path("runs/study"), metavar="DIR")
-        sub.add_argument("--storage", metavar="URL", help="PostgreSQL, in place of DIR/study.db")
+        sub.add_argument("--runs", type=runs, default=5, help="seeds a setting")
+        common.add_study_options(sub)
         return sub.add_argument
 
     add = command(compare, "Is the second setting better than the first?")
-    add("--a", nargs="+", default=[], metavar="KEY=VALUE", help="the first; by default, as --set")
-    add("--b", nargs="+", required=True, metavar="KEY=VALUE", help="the second")
+    side = "KEY=VALUE|FILE.py"  # the file is an edited copy of main.py
+    add("--a", nargs="+", default=[], metavar=side, help="the first; by default, as --set")
+    add("--b", nargs="+", required=True, metavar=side, help="the second")
     add = command(ablate, "What is each trick worth?")
     add("--tricks", nargs="+", metavar="NAME", help="by default, all that are on")
     add = command(exchange, "What does an epoch buy?")
@@ -113,7 +128,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--pass-rate", type=share, default=0.95, help="the share of runs that should reach it")
     add = command(search, "Which values are best?")
     add("--space", nargs="+", required=True, metavar="KEY=RANGE", help="LOW:HIGH[:log] or A,B,C")
-    add("--trials", type=common.at_least(1), default=50)
+    add("--trials", type=trials, default=50)
     add("--sampler", choices=["tpe", "genetic"], default="tpe")
     add("--population", type=common.at_least(2), default=10, help="of the genetic sampler")
     trade = "trade accuracy against FLOPs, or seconds: measured on CUDA, else an A100's, estimated"
@@ -122,27 +137,33 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
+def save(runner: Runner, args: argparse.Namespace, answer: dict[str, Any]) -> Path:
+    name = [runner.key({}, args.seed), args.a, args.b, args.space]
+    name += [getattr(args, key, None) for key in ("tricks", "sampler", "front", "target")]
+    if "seconds_label" in answer:
+        name.append(answer["seconds_label"])
+    # The name is made as it always was, so that old answers are found. The question has the rest.
+    rest = [getattr(args, key, None) for key in ("pass_rate", "population", "finalists")]
+    rest.append(sorted(set(getattr(args, "epochs", ()))))
+    rest += [runner.key(side["settings"], args.seed) for side in answer.get("sides", ())]
+    size = [args.runs, getattr(args, "trials", 0)]
+    asked = {"question": common.digest([name, rest]), "size": size}
+    return common.save_answer(args.out, args.command, common.digest(name)[:8], answer | asked)
+
+
 def sweep(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
     base = {"validation": 0.1} | common.parse_settings(args.set)
-    common.parse_settings(args.a + args.b)  # a misspelt key stops us before any loading
+    for side in (args.a, args.b):  # a misspelt key stops us before any loading
+        parse_side(side)
     parse_space(args.space)
-    try:
+    with database_errors():
         runner = Runner(args, base)
         answer = args.function(runner, args)
-    except sqlalchemy.exc.DBAPIError as error:
-        problem = main.brief(error.orig or error)
-        raise OSError(f"the database failed ({problem}); the same command resumes") from error
     rows, conclusion = tables.TABLES[args.command](answer)
     setting = f"{runner.data.name}, {common.describe(base)}, {runner.precision}, {args.runs} seeds"
-    # Asking the same question again, with more runs or trials, replaces its answer.
-    question = [runner.key({}, args.seed), args.a, args.b, args.space]
-    question += [getattr(args, key, None) for key in ("tricks", "sampler", "front", "target")]
-    if "seconds_label" in answer:
-        question.append(answer["seconds_label"])
-    path = args.out / f"{args.command}-{common.digest(question)[:8]}.json"
-    common.write_json(path, args.command, {"setting": setting, **answer})
-    print(setting, common.as_text(rows), conclusion, f"Saved as {path}", sep="\n")
+    path = save(runner, args, {"setting": setting, **answer, "notes": runner.notes})
+    print(setting, common.as_text(rows), conclusion, *runner.notes, f"Saved as {path}", sep="\n")
 
 
 if __name__ == "__main__":

@@ -57,7 +57,9 @@ def exchange(answer: dict[str, Any]) -> Table:
 
 def search(answer: dict[str, Any]) -> Table:
     lost, winner = sum(trial["values"] is None for trial in answer["trials"]), answer["winner"]
-    text = f"{len(answer['trials'])} trials, {lost} diverged. The table is from fresh seeds."
+    text = (
+        f"{len(answer['trials'])} trials, {lost} diverged or failed. The table is from fresh seeds."
+    )
     if winner:
         text += f" Winner, on yet other seeds: {describe(winner['settings'])}, {accuracy(winner)}."
     rows = outcomes(answer["finalists"])
@@ -68,4 +70,21 @@ def search(answer: dict[str, Any]) -> Table:
     return rows, text
 
 
-TABLES = {"compare": compare, "ablate": ablate, "exchange": exchange, "search": search}
+def prune(answer: dict[str, Any]) -> Table:
+    verdict = f"{gap(answer)} points: {answer['verdict']}"
+    return outcomes(answer["sides"]), f"By difficulty against at random: {verdict}."
+
+
+def collection(answer: dict[str, Any]) -> str:
+    text = "Mean accuracy {:.2%} ({:.2%} to {:.2%})."
+    text = text.format(*stats.mean_interval(answer["accuracies"]))
+    if answer["corrupted"]:
+        text += (
+            f" {answer['corrupted']:,} labels were corrupted. Of as many images at the top of each"
+            " ranking, these shares are the corrupted ones: "
+        )
+        text += ", ".join(f"{name} {share:.1%}" for name, share in answer["found"].items()) + "."
+    return text
+
+
+TABLES = {table.__name__: table for table in (compare, ablate, exchange, search, prune)}

@@ -57,3 +57,16 @@ def cifar():
 @pytest.fixture(params=list(main.RECIPES))
 def recipe(request):
     return request.param
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The records of all that `main.train` makes."""
+    records, real = [], main.train
+
+    def train(*args, **options):
+        records.append((result := real(*args, **options))[1])
+        return result
+
+    monkeypatch.setattr(main, "train", train)
+    return records

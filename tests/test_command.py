@@ -132,15 +132,14 @@ def test_a_checkpoint_repeats_the_run_and_labels_files(tiny, tiny_file, tmp_path
     net, record = train(tiny, recipe)
     main.save_checkpoint(path := tmp_path / "net.pt", net, record)
     assert torch.load(path, weights_only=True)["format"] == 1
-    assert main.predict(*main.load_checkpoint(path), tiny.test_images, "cpu").equal(
-        record["logits"]
-    )
+    every_view = train(tiny, recipe, tta_share=1.0)[1]["logits"]
+    assert main.predict(*main.load_checkpoint(path), tiny.test_images, "cpu").equal(every_view)
     files = [str(tmp_path / f"{i}.png") for i in range(40)]
     for file, image in zip(files, tiny.test_images, strict=True):
         Image.fromarray(image.permute(1, 2, 0).numpy()).save(file)
     assert main.main(["--load", str(path), "--predict", *files]) == 0
     labels = [line.split("\t")[1] for line in capsys.readouterr().out.splitlines()]
-    assert labels == [tiny.classes[i] for i in record["logits"].argmax(1)]
+    assert labels == [tiny.classes[i] for i in every_view.argmax(1)]
     assert main.main(["--load", str(path), "--data", tiny_file]) == 2  # its classes are 0 to 9
     one_line(capsys, "other classes")
 

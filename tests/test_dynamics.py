@@ -1,10 +1,12 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
-from lab.dynamics import Dynamics, effective_rank, separation
+from lab import report
+from lab.dynamics import Dynamics, effective_rank, record_run, separation
 from lab.plots import MEASURES
 from tests.helpers import train
 
@@ -42,3 +44,15 @@ def test_effective_rank_and_separation():
     labels, noise = torch.randint(4, (2000,)), torch.randn(2000, 4)
     assert separation(noise + 20 * torch.eye(4)[labels], labels) == 1
     assert separation(noise, labels) == pytest.approx(0.25, abs=0.05)
+
+
+def test_each_set_gets_its_own_file_even_with_20000_classes(tmp_path, capsys):
+    x, y = np.random.default_rng(0).integers(0, 256, (40, 9, 9), np.uint8), np.arange(40) % 2
+    for count in (2, 20_000):
+        np.savez(tmp_path / "set.npz", x=x, y=y, classes=np.arange(count))
+        where = ["--data", str(tmp_path / "set.npz"), "--out", str(tmp_path)]
+        record_run([*where, "--set", "width=2", "batch_size=8", "epochs=2"])
+    assert capsys.readouterr().err.count("confusion matrix is left out") == 1
+    report.report([str(tmp_path)])
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("Inside one run") == 2 and "Left out" not in page

@@ -58,6 +58,21 @@ def test_every_step_is_a_replay_and_the_result_is_eagers(tiny, recipe, capture, 
     assert pool is not None and (capture.call_count > 1) == (recipe == "fast")
 
 
+def test_a_callback_sees_each_replays_own_batch(tiny, recipe, capture):
+    graphed, eager = [], []
+    record = train(tiny, recipe, callback=lambda run: graphed.append(run.batch), **OPTIONS)[1]
+    train(tiny, recipe, callback=lambda run: eager.append(run.batch), **EAGER | OPTIONS)
+    assert record["graphed"]
+    torch.testing.assert_close(graphed, eager)
+
+
+def test_ones_own_augmentation_and_rate_keep_the_graphs(tiny, capture):
+    own = {"augment": lambda x, y: (x + torch.randn_like(x), y), "rate": lambda done: 1 - done}
+    net, record = train(tiny, **own)
+    assert record["graphed"]
+    torch.testing.assert_close(net.state_dict(), train(tiny, **own, **EAGER)[0].state_dict())
+
+
 def idle(self):
     pass
 
@@ -99,6 +114,7 @@ def changed(change):
 
 
 OWN = {
+    "loss": {"loss": lambda logits, targets: (logits - targets).square().sum(1)},
     "optimizer": {"make_optimizer": lambda net: torch.optim.SGD(net.parameters(), 1e-3)},
     "hook": changed(lambda net: net.head.register_forward_hook(lambda *_: None)),
     "weight's hook": changed(lambda net: net.head.weight.register_hook(lambda _: None)),
@@ -110,7 +126,7 @@ OWN = {
 
 @pytest.mark.parametrize("own", OWN)
 def test_what_python_must_see_keeps_the_eager_step(tiny, capture, own):
-    record = train(tiny, **OWN[own])[1]
+    record = train(tiny, lr=1e-5, bias_lr=1e-5, **OWN[own])[1]  # no piece blows up at these
     assert not capture.called and not record["graphed"] and not record["notes"]
 
 

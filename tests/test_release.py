@@ -8,6 +8,7 @@ import shutil
 import sqlite3
 import subprocess
 
+import numpy as np
 import pytest
 import torch
 
@@ -58,6 +59,9 @@ def test_every_public_name_takes_its_arguments(module):
         value = functools.reduce(getattr, name.split("."), importlib.import_module(module))
         if then is not None:
             now = pin.parameters(value)
+            if then and then[-1].startswith("VAR_KEYWORD"):  # it stays last, after new keywords
+                assert now.pop() == then[-1], name
+                then = then[:-1]
             assert now[: len(then)] == then, name
             assert all("=" in added for added in now[len(then) :]), name
 
@@ -100,7 +104,9 @@ def test_a_record_holds_what_it_did(stored, recipe):
 def test_a_checkpoint_scores_as_it_did(stored, capsys, recipe):
     net, record = main.load_checkpoint(f"{recipe}.pt")
     data = main.load_data("set.npz")
-    loss, _ = main.score(main.predict(net, record, data.test_images, "cpu"), data.test_labels)
+    loss, _ = main.score(
+        main._logits(net, record, data.test_images, "cpu", "auto"), data.test_labels
+    )
     assert record == RECORDS[recipe] and loss == pytest.approx(record["test_loss"], rel=1e-4)
     assert main.main(["--load", f"{recipe}.pt", "--data", "set.npz"]) == 0
     assert f"Accuracy {record['accuracy']:.2%}" in capsys.readouterr().out
@@ -134,7 +140,49 @@ def test_a_study_gives_its_answer_again_with_no_training(stored, no_training, qu
     (old,) = RELEASE.glob(f"{question.split()[0]}-*.json")
     (stored / old.name).unlink()
     sweep.sweep([*question.split(), *pin.WHERE, *pin.SET])
-    assert json.loads((stored / old.name).read_text()) == json.loads(old.read_text())
+    then, now = (json.loads(path.read_text()) for path in (old, stored / old.name))
+    assert then.items() <= now.items() and now.keys() - then.keys() == {"notes", "question", "size"}
+    assert "edited" in now["notes"][0]
+
+
+@pytest.mark.parametrize("question", pin.QUESTIONS)
+def test_asking_again_replaces_an_old_answer_and_no_other(stored, no_training, question):
+    kind = question.split()[0]
+    sweep.sweep([*question.split(), *pin.WHERE, *pin.SET])
+    (path,) = stored.glob(f"{kind}-*.json")
+    other = json.dumps(json.loads((RELEASE / path.name).read_text()) | {"setting": "4 seeds"})
+    path.write_text(other)
+    sweep.sweep([*question.split(), *pin.WHERE, *pin.SET])
+    assert path.read_text() == other and len(list(stored.glob(f"{kind}-*.json"))) == 2
+
+
+def test_an_old_study_is_not_taken_for_one_of_the_same_bytes_in_another_shape(stored, no_training):
+    with np.load("set.npz") as file:
+        arrays = {k: a.reshape(-1, 10, 40, 3) if k[0] == "x" else a for k, a in file.items()}
+    np.savez("set.npz", **arrays)
+    with pytest.raises(pytest.fail.Exception, match="made again"):
+        sweep.sweep([*pin.QUESTIONS[0].split(), *pin.WHERE, *pin.SET])
+
+
+@pytest.mark.parametrize("validation", ["0", "0.3"])
+def test_old_runs_on_a_set_with_copies_keep_their_split(
+    stored, released_script, capsys, validation
+):
+    with np.load("set.npz") as file:
+        np.savez("twice.npz", x=file["x_train"].repeat(2, 0), y=file["y_train"].repeat(2))
+    usual = [*pin.WHERE, *pin.FLAGS, "--data", "twice.npz", "--validation", validation]
+    assert released_script.main([*usual, "--save", "old.pt"]) == 0
+    assert main.main([*usual, "--resume", "--runs", "2"]) == 0
+    said = capsys.readouterr()
+    assert "1 of 2 runs" in said.out and "keep that split" in said.err
+    assert main.main([*usual, "--seed", "2"]) == 0
+    old, continued, fresh = main.read_results(stored / "results.jsonl")[-3:]
+    assert old["data_hash"] == continued["data_hash"] != fresh["data_hash"]
+    capsys.readouterr()
+    assert main.main(["--load", "old.pt", "--data", "twice.npz"]) == 0
+    said = capsys.readouterr()
+    assert f"{old['accuracy']:.2%} on {old['test_examples']} {old['split']} images" in said.out
+    assert "not the run's own" not in said.err
 
 
 def test_every_new_setting_says_which_value_gives_the_release():

@@ -14,7 +14,7 @@ import sqlalchemy as sql
 import main
 from lab import cost, seconds, sweep
 from lab.store import RUNS, Store
-from tests.helpers import ROOT, one_line
+from tests.helpers import ROOT, SOURCE, edited, one_line
 
 SET = "--set width=4 batch_size=32 epochs=1 validation=0.4".split()
 
@@ -32,18 +32,6 @@ def ask(words, tmp_path):
         return json.loads(max(tmp_path.glob("*.json"), key=os.path.getmtime).read_text())
 
     return ask
-
-
-@pytest.fixture
-def trained(monkeypatch):
-    records, real = [], main.train
-
-    def train(*args, **options):
-        records.append((result := real(*args, **options))[1])
-        return result
-
-    monkeypatch.setattr(main, "train", train)
-    return records
 
 
 def test_compare_runs_each_seed_once_and_on_validation(ask, trained):
@@ -150,6 +138,99 @@ def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, monkeypatc
     assert len({lr for _, lr in calls[:5]}) == 4
 
 
+def test_an_edited_copy_is_a_side_with_its_own_settings_and_runs(ask, tmp_path, trained):
+    new_key = ('    "pnorm": False,', '    "sign": 1.0,\n    "pnorm": False,')
+    flip = (
+        'self.logit_scale = h["logit_scale"]',
+        'self.logit_scale = h["sign"] * h["logit_scale"]',
+    )
+    (script := tmp_path / "mine.py").write_text(edited(SOURCE, new_key, flip))
+    stock, same = ask(f"compare --b {script}")["sides"]
+    assert same["accuracies"] == stock["accuracies"] and len(trained) == 2
+    answer = ask(f"compare --b {script} sign=-1")
+    assert answer["sides"][1]["accuracies"] != stock["accuracies"] and not answer["notes"]
+    script.write_text(script.read_text().replace('h["sign"]', "math.nan"))
+    assert ask(f"compare --b {script}")["sides"][1]["diverged"] == 2
+    assert len(trained) == 2 and len(list(tmp_path.glob("compare-*.json"))) == 3
+
+
+@pytest.mark.parametrize(
+    "question", ["compare --b epochs=2", "search --space epochs=1,2 --trials 4 --finalists 1"]
+)
+def test_after_an_edit_it_warns_first_and_reruns_only_divergences(
+    ask, monkeypatch, capsys, question
+):
+    def train(data, seed, epochs, **_):
+        calls.append((epochs, capsys.readouterr().err))
+        if epochs == 2 and main.source_hash() == "before":
+            raise main.Diverged("nan")
+        return None, {"accuracy": 0.5, "flops": 1, "seed": seed, "source_hash": main.source_hash()}
+
+    calls = []
+    monkeypatch.setattr(main, "train", train)
+    monkeypatch.setattr(main, "source_hash", lambda: "before")
+    assert not ask(question)["notes"]
+    lost = [epochs for epochs, _ in calls if epochs == 2]
+    calls.clear()
+    ask(question)
+    assert lost and not calls
+    monkeypatch.setattr(main, "source_hash", lambda: "after")
+    answer = ask(question)
+    assert [epochs for epochs, _ in calls if epochs != 2] == [] and len(calls) >= len(lost)
+    assert "edited" in calls[0][1] and "edited" in answer["notes"][0]
+    assert all(trial["values"] for trial in answer.get("trials", ()))
+    assert not any(side["diverged"] for side in answer.get("sides", ()))
+
+
+def test_a_trial_that_raises_does_not_block_its_search(ask, capsys):
+    answer = ask("search --space batch_size=1,32 --image-size 16 --trials 4 --finalists 1")
+    assert {(t["settings"]["batch_size"], bool(t["values"])) for t in answer["trials"]} == {
+        (1, False),
+        (32, True),
+    }
+    assert "(batch_size=1) failed: one image" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "first, second, files",
+    [
+        ("compare --b tta=1", "compare --b tta=1 --runs 3", 1),
+        ("compare --b tta=1 --runs 3", "compare --b tta=1", 2),
+        ("exchange --epochs 1 2 3", "exchange --epochs 1 2 4", 2),
+        ("exchange --epochs 1 2 3", "exchange --epochs 1 2 3 --pass-rate 0.5", 2),
+        ("search --space epochs=1:9 --trials 3", "search --space epochs=1:9 --trials 2", 2),
+        (
+            "search --space epochs=1:9 --trials 3",
+            "search --space epochs=1:9 --trials 3 --finalists 1",
+            2,
+        ),
+    ],
+)
+def test_an_answer_is_replaced_only_by_a_fuller_one(
+    ask, tmp_path, monkeypatch, first, second, files
+):
+    def train(data, seed, epochs, **_):
+        return None, {"accuracy": 0.9 - 0.3 / epochs + seed % 5 / 1000, "flops": 1, "seed": seed}
+
+    monkeypatch.setattr(main, "train", train)
+    monkeypatch.setattr(sweep.stats, "exchange_rate", lambda *_, **__: {"needed": None})
+    for question in (first, second, second):
+        ask(question)
+    assert len(list(tmp_path.glob("*.json"))) == files
+
+
+@pytest.mark.parametrize(
+    "damage", ["{", "[]", '{"seed": 0}', '{"seed": 0, "accuracy": "1", "flops": 1}']
+)
+def test_a_damaged_stored_run_is_one_line_and_is_made_again(ask, tmp_path, trained, capsys, damage):
+    before = ask("compare --b tta=1")
+    store = Store(tmp_path)
+    key = store.items()[0][0]
+    store.connection.execute(RUNS.update().where(RUNS.c.key == key).values(record=damage))
+    assert ask("compare --b tta=1") == before and len(trained) == 5
+    assert capsys.readouterr().err.count("is not whole") == 1
+
+
 @pytest.mark.parametrize(
     "text, said",
     [
@@ -159,6 +240,11 @@ def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, monkeypatc
         ("search --space momentun=0:1", "did you mean 'momentum'"),
         ("search --space lr=1:0.1", "LOW:HIGH"),
         ("search --space lr=0.1:1 --set validation=0", "test set"),
+        ("compare --b validation=0", "different images"),
+        ("compare --b nowhere.py", "nowhere.py"),
+        (f"compare --b {ROOT / 'lab/stats.py'}", "not a whole copy"),
+        ("compare --b tta=1 --runs 1000000", "at most"),
+        ("search --space tta=1,2 --trials 1000000", "at most"),
         ("ablate --tricks muon", "not a trick in use"),
         ("exchange --epochs 1 2", "three"),
         ("ablate --storage mysql://x", "--storage"),

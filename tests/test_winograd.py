@@ -11,7 +11,8 @@ from lab import winograd
 def values_and_gradients(x, weight, **form):
     y = F.conv2d(x, weight, **form)
     grad = torch.randn(y.shape, generator=torch.Generator().manual_seed(1)).to(y)
-    return y, *torch.autograd.grad(y, [t for t in (x, weight) if t.requires_grad], grad)
+    learning = [t for t in (x, weight, form.get("bias")) if t is not None and t.requires_grad]
+    return y, *torch.autograd.grad(y, learning, grad)
 
 
 @pytest.fixture

@@ -1,0 +1,71 @@
+"""Does pruning by collect.py's difficulty beat pruning at random? See docs/lab.md."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+import main
+from lab import common
+
+with common.lab_extra():
+    from lab import collect, stats, tables
+    from lab.runner import outcome
+    from lab.scores import Array, top
+    from lab.store import database_errors
+
+
+def measure(collection: collect.Collection, jobs: list[tuple[Array, int]]) -> list[dict[str, Any]]:
+    """A record for each (rows, seed), made once for all commands and workers."""
+    store = collection.store
+    keys = [common.digest([collection.name, sorted(rows.tolist()), seed]) for rows, seed in jobs]
+
+    def done(i: int) -> bool:
+        if record := store.get(keys[i]):
+            collection.note_edit(record.get("source_hash"))
+        return record is not None
+
+    def do(i: int) -> dict[str, Any]:
+        return store.once(keys[i], lambda: collection.train(*jobs[i])[1])
+
+    store.share_out("Pruned runs", keys, done, do)
+    return [do(i) for i in range(len(jobs))]
+
+
+def prune(argv: Sequence[str] | None = None) -> None:
+    parser = main.Parser(description=__doc__)
+    collect.add_options(parser)
+    add = parser.add_argument
+    add("--keep", type=collect.share, default=0.5, metavar="SHARE", help="of the training set")
+    add("--drop", choices=["easiest", "hardest"], default="easiest", help="which images go")
+    add("--pruned-runs", type=common.at_least(2, 1000), default=5, help="of each kind of pruning")
+    args = parser.parse_args(argv)
+    with database_errors():
+        collection = collect.Collection(args)
+        difficulty = collection.fill()["difficulty"]
+        count, kept = len(difficulty), round(args.keep * len(difficulty))
+        chosen = top(difficulty if args.drop == "easiest" else -difficulty, kept)
+        jobs: list[tuple[Array, int]] = []
+        for seed in range(args.seed + 10**6, args.seed + 10**6 + args.pruned_runs):  # fresh ones
+            jobs += (collect.random_rows(count, kept, seed), seed), (chosen, seed)
+        records = measure(collection, jobs)
+    at_random = {"settings": {"keep": args.keep, "drop": "at random"}, **outcome(records[0::2])}
+    by_score = {"settings": {"keep": args.keep, "drop": args.drop}, **outcome(records[1::2])}
+    answer = {
+        "setting": collection.setting,
+        "sides": [at_random, by_score],
+        **stats.compare(at_random["accuracies"], by_score["accuracies"]),
+        "notes": collection.notes,
+        "question": common.digest([collection.name, args.seed, args.runs, args.keep, args.drop]),
+        "size": [args.pruned_runs],
+    }
+    path = common.save_answer(args.out, "prune", answer["question"][:8], answer)
+    rows, conclusion = tables.prune(answer)
+    print(collection.setting, common.as_text(rows), conclusion, *collection.notes, sep="\n")
+    print(f"Saved as {path}")
+
+
+if __name__ == "__main__":
+    common.run_command(prune)

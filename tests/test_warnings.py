@@ -1,0 +1,162 @@
+"""No wrong result in silence: failed runs, edited code, and data that only looks the same."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import main
+from lab import report
+from tests.datasets import arrays, write_folders
+from tests.helpers import FLAGS, SOURCE, edited, imported, one_line, train
+
+RELU = ('self.activation = getattr(F, h["activation"])', "self.activation = F.relu")
+
+
+def command(data, *more, script=main):
+    return script.main(["--data", str(data), *FLAGS, *map(str, more)])
+
+
+def test_a_run_that_blew_up_says_so_and_returns(tiny, capsys):
+    def linear(channels, classes):
+        return nn.Sequential(nn.Flatten(), nn.Linear(3072, classes))
+
+    record = train(tiny, make_model=linear, lr=1.0)[1]
+    assert record["notes"] == capsys.readouterr().err.splitlines()
+    assert "blew up" in record["notes"][0] and "Lower --lr" in record["notes"][0]
+
+
+def test_a_run_that_learnt_nothing_says_so_and_one_that_learnt_does_not(demo, capsys):
+    short = {"subset": 0.2, "epochs": 1}
+    (note,) = train(demo, lr=5, **short)[1]["notes"]
+    assert "--lr" in note and note in capsys.readouterr().err
+    (note,) = train(demo, rate=lambda done: 0, **short)[1]["notes"]
+    assert "learnt nothing" in note
+    assert not train(demo, **short)[1]["notes"]
+
+
+@pytest.fixture
+def hacked(tmp_path):
+    return imported(tmp_path / "hacked.py", edited(SOURCE, RELU))
+
+
+def test_resuming_after_an_edit_warns_first_and_reruns_nothing(tiny_file, tmp_path, hacked, capsys):
+    assert command(tiny_file, "--runs", 2, "--out", tmp_path, script=hacked) == 0
+    before = (tmp_path / "results.jsonl").read_bytes()
+    capsys.readouterr()
+    assert command(tiny_file, "--runs", 2, "--out", tmp_path, "--resume") == 0
+    said = capsys.readouterr()
+    assert "edited" in said.err and "edited" in said.out.splitlines()[-1]
+    assert (tmp_path / "results.jsonl").read_bytes() == before
+    assert command(tiny_file, "--runs", 2, "--out", tmp_path, "--resume", script=hacked) == 0
+    assert "edited" not in "".join(capsys.readouterr())
+
+
+def test_an_edited_scripts_checkpoint_warns_in_the_stock_one(tiny, tmp_path, hacked, capsys):
+    hacked.save_checkpoint(path := tmp_path / "net.pt", *train(tiny, script=hacked))
+    hacked.load_checkpoint(path)
+    assert not capsys.readouterr().err
+    main.load_checkpoint(path)
+    assert "edited script" in capsys.readouterr().err
+
+
+def test_the_report_pools_only_like_with_like_and_each_seed_once(tiny, tmp_path):
+    record = train(tiny)[1]
+    others = [
+        {"source_hash": "edited"},
+        {"data_hash": "other"},
+        {"image_shape": [3, 16, 64]},
+        {"classes": record["classes"][::-1]},
+        {"own": {"loss": "focal"}},
+        {"hyp": record["hyp"] | {"epochs": 2.00001}},
+    ]
+    for changes in ({}, {}, {}, {"seed": 1}, *others):
+        main.append_result(tmp_path / "results.jsonl", record | changes)
+    groups = report.pooled(main.read_results(tmp_path / "results.jsonl"))
+    assert [len(runs) for runs in groups.values()].count(1) == len(others) == len(groups) - 1
+    report.report([str(tmp_path)])
+    page = (tmp_path / "report.html").read_text()
+    assert page.count("2 runs: mean") == 1 and "2 left out" in page and "was edited" in page
+
+
+def test_the_same_bytes_in_another_shape_or_with_other_classes_are_other_data(tmp_path):
+    x, y = arrays(40, (12, 12, 3), 2)
+    for extra in ({}, {}, {"x": x.reshape(40, 9, 16, 3)}, {"classes": ["cat", "dog"]}):
+        np.savez(tmp_path / "set.npz", **{"x": x, "y": y} | extra)
+        assert command(tmp_path / "set.npz", "--out", tmp_path, "--resume") == 0
+    assert len(main.read_results(tmp_path / "results.jsonl")) == 3
+
+
+def test_on_other_data_a_checkpoint_scores_all_of_it_and_says_so(tmp_path, capsys):
+    x, y = arrays(41, (12, 12, 3), 2)
+    folder, load = write_folders(tmp_path / "set", x[:40], y[:40]), ["--load", f"{tmp_path}/net.pt"]
+    assert command(folder, "--save", load[1]) == main.main([*load, "--data", str(folder)]) == 0
+    said = capsys.readouterr()
+    assert "on 4 test images" in said.out and "training images" not in said.err
+    assert main.main([*load, "--data", str(write_folders(tmp_path / "more", x, y))]) == 0
+    said = capsys.readouterr()
+    assert "on 41 images" in said.out and "may hold training images" in said.err
+    np.savez(tmp_path / "split.npz", x=x[:30], y=y[:30], x_test=x[30:], y_test=y[30:])
+    assert main.main([*load, "--data", str(tmp_path / "split.npz")]) == 0
+    said = capsys.readouterr()
+    assert "on 11 test images" in said.out and "may hold training images" in said.err
+
+
+def test_a_net_trained_with_validation_is_scored_on_both(tiny_file, tmp_path, capsys, recipe):
+    path = tmp_path / "net.pt"
+    assert command(tiny_file, "--recipe", recipe, "--validation", 0.5, "--save", path) == 0
+    capsys.readouterr()
+    assert main.main(["--load", str(path), "--data", tiny_file]) == 0
+    validation, test = capsys.readouterr().out.splitlines()
+    record = main.load_checkpoint(path)[1]
+    assert f"{record['accuracy']:.2%} on {record['test_examples']} validation" in validation
+    assert "on 40 test images" in test
+
+
+@pytest.mark.parametrize(
+    "words, cause",
+    [
+        ("--batch-size 1 --image-size 16", "--batch-size"),
+        ("--batch-size 1 --image-size 20 --recipe fast", "--batch-size"),
+        ("--epochs 1e8", "--epochs"),
+        ("--width 640000", "--width"),
+    ],
+)
+def test_a_run_that_cannot_be_made_is_one_line(tiny_file, capsys, words, cause):
+    assert command(tiny_file, *words.split()) == 2
+    assert one_line(capsys, cause).count("\n") == 1
+
+
+def damaged(record):
+    """The record without each field in turn, and with a wrong type in it."""
+    for field in record:
+        yield {key: value for key, value in record.items() if key != field}
+        for wrong in (None, "x", 1.5, [[]], {"width": "x"}):
+            yield record | {field: wrong}
+
+
+def test_no_damaged_result_line_gives_a_traceback(tiny_file, tmp_path, capsys):
+    assert command(tiny_file, "--out", tmp_path) == 0
+    results = tmp_path / "results.jsonl"
+    (record,) = main.read_results(results)
+    results.write_text("".join(json.dumps(line) + "\n" for line in [*damaged(record), [], 3]))
+    assert command(tiny_file, "--out", tmp_path, "--resume", "--runs", 2) == 0
+    report.runs_section(main.read_results(results)[::7])
+    report.pooled(main.read_results(results))
+    said = capsys.readouterr().err
+    assert "it lacks 'seed'" in said and "its 'accuracy' is of the wrong type" in said
+
+
+def test_no_damaged_checkpoint_gives_a_traceback(tiny, tmp_path, monkeypatch):
+    net, record = train(tiny, width=2, tta=1)
+    whole = {"format": 1, "weights": net.state_dict(), "record": record}
+    few = main.Data(*(tensor[:4] for tensor in tiny[:4]), tiny.classes, "few")
+    monkeypatch.setattr(main, "load_data", lambda *_: few)
+    torch.save(whole, path := tmp_path / "net.pt")
+    statuses = set()
+    for saved in (*damaged(whole), *(whole | {"record": r} for r in damaged(record)), [1]):
+        monkeypatch.setattr(torch, "load", lambda *_, saved=saved, **__: saved)
+        statuses.add(main.main(["--load", str(path)]))
+    assert statuses == {0, 2}

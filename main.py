@@ -1049,7 +1049,7 @@ GRAPH_DEVICES = ("cuda",)
 _STOCK_TYPES = (SpeedyResNet, Stem, Group, Conv, BatchNorm, nn.Sequential, nn.Linear)
 _STOCK_FUNCTIONS = (plain_pool, F.gelu, F.silu)
 _STOCK_OPTIMIZERS = (torch.optim.SGD, Muon)
-_CHANGING = ("lr", "peak", "bias_learns", "rescaled_at")  # the loop's own; graphs allow for them
+_CHANGING = ("lr", "initial_lr", "peak", "bias_learns", "rescaled_at")  # graphs allow for these
 
 
 @functools.cache
@@ -2443,7 +2443,8 @@ def _stock_net(h: Hyp, channels: int, classes: int) -> nn.Module:
     """A net that cannot fit is refused first: Linux would let it be built, and then kill us."""
     weights = 0
     with contextlib.suppress(Exception), torch.device("meta"):  # an edit may need real values
-        weights = sum(p.numel() for p in SpeedyResNet(h, channels, classes).parameters())
+        shapes_only = SpeedyResNet(h | {"dirac": False}, channels, classes)  # that start is a loop
+        weights = sum(p.numel() for p in shapes_only.parameters())
     need = 24 * weights  # with its gradients, momentum, average and a copy for the warm-up
     if need > ram():
         problem = f"a net of {weights:,} weights needs {need / 2**30:.0f} GiB of memory"
@@ -2455,11 +2456,13 @@ def _failure(run: Run, record: dict[str, Any]) -> str | None:
     """Numbers can stay finite and still mean nothing."""
     labels, loss = run.data.test_labels, record["test_loss"]
     rate = "your optimizer's rate" if run.make_optimizer else "--lr and --bias-lr"
-    if loss > 10 * math.log(len(run.data.classes)):  # ten times that of an even guess
+    brief_run = run.step < 20  # it only tries the code out, and BatchNorm's statistics still lag
+    even_guess = math.log(len(run.data.classes))
+    if loss > even_guess * (100 if brief_run else 10):
         return f"This run blew up: its {record['split']} loss is {loss:.3g}. Lower {rate}."
     guess = int(labels.bincount().max()) / len(labels)  # what the commonest class alone scores
     luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
-    if record["accuracy"] <= guess + luck < 1 and run.step >= 20:  # fewer only try the code out
+    if record["accuracy"] <= guess + luck < 1 and not brief_run:
         problem = f"it scores {record['accuracy']:.1%}, and a constant guess {guess:.1%}"
         return f"This run learnt nothing: {problem}. Lower {rate}, or train for longer."
     return None
@@ -2641,7 +2644,9 @@ def train(
     show(" | ".join(f"{clock} {clocks[clock]:.2f} s" for clock in ("train", "eval", "setup")))
     if failure := _failure(run, record):
         run._note(failure)  # the record has the same list of notes
-    return net, record | ({"logits": logits.cpu(), "scored_ids": scored} if return_logits else {})
+    if return_logits:
+        record |= {"logits": logits.cpu(), "scored_ids": scored.tolist()}
+    return net, record
 
 
 # ---- Results and checkpoints ---------------------------------------------------------------------
@@ -2682,8 +2687,13 @@ def _of_type(*types: type) -> Callable[[Any], bool]:
 
 def _is_hyp(h: Any) -> bool:
     """Only the kinds of value are checked, since an edited script may allow other values."""
-    known = _used(h).keys() & hyp.keys() if type(h) is dict else None
-    return known is not None and all(_is_number(h[key]) for key in known if _is_number(hyp[key]))
+    if type(h) is not dict:
+        return False
+    known = {key: value for key, value in _used(h).items() if key in hyp}
+    numbers = [value for key, value in known.items() if _is_number(hyp[key])]
+    switches = [value for key, value in known.items() if type(hyp[key]) is bool]
+    whole_batch = type(known.get("batch_size", 1)) is int
+    return all(map(_is_number, numbers)) and all(map(_of_type(bool), switches)) and whole_batch
 
 
 def _is_row(row: Any) -> bool:
@@ -2695,7 +2705,7 @@ def _is_row(row: Any) -> bool:
 _FIELDS: dict[str, Callable[[Any], bool]] = {  # those that are read again, and what each must be
     **dict.fromkeys(["accuracy", "flops", "train_seconds", "compile_seconds"], _is_number),
     **dict.fromkeys(["format", "seed", "train_examples", "test_examples"], _of_type(int)),
-    **dict.fromkeys(["recipe", "data", "data_hash", "split", "precision"], _of_type(str)),
+    **dict.fromkeys(["recipe", "data", "data_hash", "device", "precision"], _of_type(str)),
     "hyp": _is_hyp,
     "own": _of_type(dict),
     "custom": _of_type(bool),
@@ -2707,15 +2717,15 @@ _FIELDS: dict[str, Callable[[Any], bool]] = {  # those that are read again, and 
 }
 
 
-def _check_record(record: Any, needed: str) -> None:
+def _check_record(record: Any, needed: str, optional: Collection[str] = tuple(_FIELDS)) -> None:
     """Called wherever a stored record is read, so that no later code has to doubt it."""
     if type(record) is not dict:
         raise ValueError("it holds no record")
     for field in needed.split():
         if field not in record:
             raise ValueError(f"it lacks {field!r}")
-    for field, is_right in _FIELDS.items():
-        if field in record and not is_right(record[field]):
+    for field in (*needed.split(), *optional):
+        if field in record and not _FIELDS[field](record[field]):
             raise ValueError(f"its {field!r} is of the wrong type")
 
 
@@ -2796,7 +2806,8 @@ def _read_checkpoint(path: str | Path) -> dict[str, Any]:
             raise BadInput(f"{path} is in a newer format; update speedy-cifar")
         if not isinstance(saved.get("weights"), dict):
             raise ValueError("it lacks 'weights'")
-        _check_record(saved.get("record"), "hyp image_shape classes scale precision")
+        needed = "hyp image_shape classes scale precision"
+        _check_record(saved.get("record"), needed, ["recipe", "own"])  # the rest may be the user's
         record = saved["record"]
         if [len(values) for values in record["scale"]] != [record["image_shape"][0]] * 2:
             raise ValueError("its 'scale' does not match its channels")
@@ -2832,7 +2843,7 @@ def load_checkpoint(
     saved = _read_checkpoint(path)
     record = saved["record"]
     with blame(path):
-        build = make_model or functools.partial(_stock_net, stored_settings(record["hyp"]))
+        build = make_model or functools.partial(SpeedyResNet, stored_settings(record["hyp"]))
         net = build(record["image_shape"][0], len(record["classes"]))
         _load_weights(net, saved["weights"], record, path)
     if "make_model" in record.get("own", ()) and not make_model:

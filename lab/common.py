@@ -120,8 +120,12 @@ def save_answer(folder: Path, kind: str, name: str, answer: dict[str, Any]) -> P
 
 def run_command(command: Callable[[], None]) -> NoReturn:
     """Exit as main.py does: one line for an error, with the same statuses."""
-    with main._unbreakable_output():
-        sys.exit(main.exit_status(command))
+
+    def even_if_nobody_reads() -> None:
+        with main._unbreakable_output():
+            command()
+
+    sys.exit(main.exit_status(even_if_nobody_reads))
 
 
 def as_text(rows: list[list[str]]) -> str:

@@ -13,7 +13,7 @@ def image_scores(runs: Iterable[Mapping[str, Array]], labels: Array) -> dict[str
     """Each run has `seen` (N,) and `train_logits` (N, classes). Only one is in memory at a time.
 
     difficulty: 1 less the mean probability of the image's label.
-    suspicion: by how much the likeliest other class, `rival`, exceeds the label; from -1 to 1.
+    suspicion: the log of how many times likelier than the label the best other class, `rival`, is.
     memorisation: how much more often the label is the answer when the run trained on the image
     (Feldman and Zhang); NaN unless some runs did and some did not.
     """
@@ -36,7 +36,7 @@ def image_scores(runs: Iterable[Mapping[str, Array]], labels: Array) -> dict[str
         unseen_rate, seen_rate = right / counts
     return {
         "difficulty": 1 - in_label,
-        "suspicion": belief.max(1) - in_label,
+        "suspicion": np.log(belief.max(1) + 1e-12) - np.log(in_label + 1e-12),
         "rival": belief.argmax(1),
         "memorisation": seen_rate - unseen_rate,
         "times_seen": counts[1].astype(int),

@@ -23,7 +23,7 @@ def test_the_scores_of_runs_whose_truth_is_known():
     runs = [run | {"train_logits": np.stack(run["train_logits"])} for run in runs]
     scores = image_scores(runs, np.zeros(4, int))
     np.testing.assert_allclose(scores["difficulty"], [0.1, 0.8, 0.8, 0.45])
-    np.testing.assert_allclose(scores["suspicion"], [-0.84, 0.5, 0.5, -0.18])
+    np.testing.assert_allclose(scores["suspicion"], np.log([0.06 / 0.9, 3.5, 3.5, 0.37 / 0.55]))
     np.testing.assert_allclose(scores["memorisation"], [0, 1, 0, np.nan])
     assert scores["rival"].tolist() == [1, 2, 2, 2]
 

@@ -22,3 +22,6 @@ def test_every_example_runs(tmp_path, monkeypatch, capsys):
     assert trained == loaded
     for words in ("AdamW 3 runs", "[1000, 10]", "0.png\tcoarse rows", "This is coarse columns"):
         assert words in said
+    assert int(re.search(r"worst tenth: (\d+)%", said)[1]) > 40  # chance finds 10
+    assert int(re.search(r"ResNet-18 (\d+)%", said)[1]) > 70
+    assert "SAM " in said and "At random 2 runs" in said

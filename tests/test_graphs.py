@@ -114,7 +114,7 @@ def changed(change):
 
 
 OWN = {
-    "loss": {"loss": lambda logits, targets: (logits - targets).square().sum(1)},
+    "loss": {"loss": lambda logits, targets: (logits.softmax(1) - targets).square().sum(1)},
     "optimizer": {"make_optimizer": lambda net: torch.optim.SGD(net.parameters(), 1e-3)},
     "hook": changed(lambda net: net.head.register_forward_hook(lambda *_: None)),
     "weight's hook": changed(lambda net: net.head.weight.register_hook(lambda _: None)),
@@ -126,7 +126,7 @@ OWN = {
 
 @pytest.mark.parametrize("own", OWN)
 def test_what_python_must_see_keeps_the_eager_step(tiny, capture, own):
-    record = train(tiny, lr=1e-5, bias_lr=1e-5, **OWN[own])[1]  # no piece blows up at these
+    record = train(tiny, **OWN[own])[1]
     assert not capture.called and not record["graphed"] and not record["notes"]
 
 

@@ -39,7 +39,7 @@ def test_every_id_names_the_callers_own_row(tiny, tmp_path, form, changes):
     own_test_set = form in ("Data", "four arrays") and not changes
     scored = (tiny.test_images if own_test_set else images)[record["scored_ids"]]
     torch.testing.assert_close(main.predict(net, record, scored, "cpu"), record["logits"])
-    assert trained and (own_test_set or trained.isdisjoint(record["scored_ids"].tolist()))
+    assert trained and (own_test_set or trained.isdisjoint(record["scored_ids"]))
 
 
 def test_a_callback_sees_the_steps_logits_and_losses(tiny, recipe):
@@ -84,15 +84,15 @@ def test_indices_train_on_those_rows_and_keep_every_class(tiny, form):
 
 def test_indices_of_an_unsplit_set_are_its_rows_too_and_may_repeat(tiny):
     ids, record = seen_by(tiny[:2], indices=[*range(60), *range(20)], batch_size=99, epochs=1)
-    held = set(record["scored_ids"].tolist())
+    held = set(record["scored_ids"])
     assert sorted(ids.tolist()) == sorted(i for i in [*range(60), *range(20)] if i not in held)
 
 
 def test_leaving_rows_out_does_not_move_the_validation_split(tiny):
     held = train(tiny, validation=0.25)[1]["scored_ids"]
     ids, record = seen_by(tiny, validation=0.25, indices=range(64), batch_size=99)
-    assert record["scored_ids"].equal(held)
-    assert set(ids.tolist()) == set(range(64)) - set(held.tolist())
+    assert record["scored_ids"] == held
+    assert set(ids.tolist()) == set(range(64)) - set(held)
 
 
 @pytest.mark.parametrize("rows", [[0, 128], [-1, 3], [0.5, 1], [[0, 1]], [True] * 5, [], [3], 7])

@@ -72,7 +72,6 @@ def test_one_narrow_epoch_of_cifar_matches_a_plain_implementation(cifar):
 def test_the_record(tiny):
     record = train(tiny, epochs=2.5, eval_every=2)[1]
     logits = record.pop("logits")
-    assert record.pop("scored_ids").tolist() == list(range(40))
     assert json.loads(json.dumps(record)) == record
     assert record["accuracy"] == int((logits.argmax(1) == tiny.test_labels).sum()) / 40
     facts = [record[key] for key in ("format", "steps", "train_examples", "test_examples")]

@@ -55,6 +55,7 @@ class Collection:
         self.where: Any = {"device": device, "precision": precision}
         self.store = Store(args.out, args.storage)
         given = main.load_data(args.data, args.image_size)
+        common.announce(given)
         overrides = {key: value for key, value in changes.items() if key != "recipe"}
         self.h = main.settings_for(given, self.recipe, overrides)
         self._choose_images(given)

@@ -62,6 +62,12 @@ def own_device(name: str) -> str:
     return name
 
 
+def announce(data: main.Data) -> None:
+    """The lab's runs are quiet, so say here what was read."""
+    sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} test images"
+    main.say(f"{data.name}, {sizes} | {main._first_classes(data.classes)}")
+
+
 def split_pair(pair: str) -> tuple[str, str]:
     key, equals, text = pair.partition("=")
     if not equals:

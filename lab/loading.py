@@ -17,15 +17,35 @@ import main
 from lab import common
 
 
+def _write_parquet(path: Path, pngs: list[bytes], count: int) -> None:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    cells = [{"bytes": pngs[i % len(pngs)], "path": None} for i in range(count)]
+    table = pa.table({"img": cells, "label": np.arange(count) % len(pngs)})
+    pq.write_table(table, path, use_dictionary=False, compression="none")  # as large as a real one
+
+
 def write(folder: Path, count: int) -> dict[str, Path]:
     images = np.random.default_rng(0).integers(256, size=(count, 32, 32, 3), dtype=np.uint8)
     np.savez(folder / "set.npz", x=images, y=np.arange(count) % 100)
-    for label in range(100):
-        (first := folder / "set" / str(label) / "first.png").parent.mkdir(parents=True)
-        Image.fromarray(images[label]).save(first)
-        for i in range(1, count // 100):  # links are quick to make, and decode like any file
-            first.with_name(f"{i}.png").hardlink_to(first)
-    return {".npz": folder / "set.npz", "folders of PNGs": folder / "set"}
+    pngs = [folder / f"{label}.png" for label in range(100)]
+    for label, png in enumerate(pngs):
+        Image.fromarray(images[label]).save(png)
+        (folder / "set" / str(label)).mkdir(parents=True)
+    (folder / "table/train").mkdir(parents=True)
+    for i in range(count):  # links are quick to make, and decode like any file
+        (folder / f"set/{i % 100}/{i}.png").hardlink_to(pngs[i % 100])
+        (folder / f"table/train/{i}.png").hardlink_to(pngs[i % 100])
+    lines = (f"{i},{i % 100}\n" for i in range(count))
+    (folder / "table/labels.csv").write_text("id,label\n" + "".join(lines))
+    _write_parquet(folder / "set.parquet", [png.read_bytes() for png in pngs], count)
+    return {
+        ".npz": folder / "set.npz",
+        "folders of PNGs": folder / "set",
+        "PNGs and a table": folder / "table",
+        "Parquet": folder / "set.parquet",
+    }
 
 
 def measure(path: Path) -> tuple[float, int]:

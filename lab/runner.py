@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import main
-from lab.common import digest, own_device
+from lab.common import announce, digest, own_device
 from lab.scripts import Script
 from lab.store import Store
 
@@ -22,6 +22,7 @@ class Runner:
         self.precision = main.choose_device(self.device, args.precision)[1]
         self.store = Store(args.out, args.storage)
         self.data = main.load_data(args.data, args.image_size)
+        announce(self.data)
         self.notes: list[str] = []  # for the stored answer
         self._scripts: dict[str | None, Script] = {}
         self.data_hash = digest(main._data_id(self.data, main.settings()))

@@ -47,4 +47,4 @@ class Script:
     def _its_own(self, value: Any) -> Any:
         if not isinstance(value, main.Data):
             return value
-        return getattr(self.module, type(value).__name__, self.module.Data)(*value)
+        return value if hasattr(self.module, "_noted") else self.module.Data(*value)

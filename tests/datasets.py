@@ -1,6 +1,7 @@
 """Small sets, written as users bring them."""
 
 import io
+import json
 import pickle
 import struct
 
@@ -63,3 +64,17 @@ def encoded(picture, kind="PNG", **options):
     picture.save(file := io.BytesIO(), kind, **options)
     file.seek(0)
     return file
+
+
+def write_parquet(path, x, y, names=None, column="label"):
+    """As Hugging Face does: PNGs in a struct, and the class names in the schema."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    images = [{"bytes": encoded(Image.fromarray(image)).read(), "path": None} for image in x]
+    features = {column: {"names": names, "_type": "ClassLabel"}} if names else {}
+    described = {"huggingface": json.dumps({"info": {"features": features}})}
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(
+        pa.table({"img": images, column: y}, metadata=described), path, row_group_size=16
+    )

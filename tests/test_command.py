@@ -128,7 +128,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(command, capsys, monkeypatch):
     assert "50%, " in (bars := capsys.readouterr().err) and "s left" in bars
 
 
-def test_a_checkpoint_repeats_the_run_and_labels_files(tiny, tiny_file, tmp_path, capsys, recipe):
+def test_a_checkpoint_repeats_the_run_and_labels_files(tiny, tmp_path, capsys, recipe):
     net, record = train(tiny, recipe)
     main.save_checkpoint(path := tmp_path / "net.pt", net, record)
     assert torch.load(path, weights_only=True)["format"] == 1
@@ -140,7 +140,8 @@ def test_a_checkpoint_repeats_the_run_and_labels_files(tiny, tiny_file, tmp_path
     assert main.main(["--load", str(path), "--predict", *files]) == 0
     labels = [line.split("\t")[1] for line in capsys.readouterr().out.splitlines()]
     assert labels == [tiny.classes[i] for i in every_view.argmax(1)]
-    assert main.main(["--load", str(path), "--data", tiny_file]) == 2  # its classes are 0 to 9
+    np.savez(tmp_path / "pets", x=tiny.test_images.numpy(), y=np.resize(["cat", "dog"], 40))
+    assert main.main(["--load", str(path), "--data", str(tmp_path / "pets.npz")]) == 2
     one_line(capsys, "other classes")
 
 

@@ -190,7 +190,8 @@ def test_a_folder_as_a_desktop_leaves_it(tmp_path, capsys):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(b"litter")
     for name, mode in (("a.JPG", "CMYK"), ("b.gif", "P"), ("c.bmp", "1"), ("d.webp", "RGBA")):
-        Image.new(mode, (30, 20)).save(folder / "boat" / name)
+        picture = Image.fromarray(arrays(1, (20, 30, 3), seed=ord(name[0]))[0][0])
+        picture.convert(mode).save(folder / "boat" / name)
     (folder / "boat/loop").symlink_to(folder)
     data, said = main.load_data(tmp_path), capsys.readouterr().err
     assert data.classes == ["boat", "train"] and data.train_images.shape == (40, 3, 12, 16)

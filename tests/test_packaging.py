@@ -3,10 +3,11 @@ import os
 import re
 import tomllib
 
+from tests.datasets import arrays, write_parquet
 from tests.helpers import FLAGS, ROOT, python
 
 
-def test_the_wheel_gives_one_module_and_one_command(tmp_path, tiny_file):
+def test_the_wheel_gives_the_module_the_formats_and_the_command(tmp_path):
     built = python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
     assert built.returncode == 0, built.stderr
     site, (wheel,) = tmp_path / "site", tmp_path.glob("*.whl")
@@ -15,7 +16,9 @@ def test_the_wheel_gives_one_module_and_one_command(tmp_path, tiny_file):
     (installed,) = importlib.metadata.distributions(path=[str(site)])
     assert not any(file.parts[0] in ("lab", "tests") for file in installed.files)
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
-    done = python(site / "bin/speedy-cifar", "--data", tiny_file, *FLAGS, **outside)
+    assert any(file.parts[0] == "speedy_formats" for file in installed.files)
+    write_parquet(tmp_path / "set/train.parquet", *arrays(40, (9, 9)))
+    done = python(site / "bin/speedy-cifar", "--data", "set", *FLAGS, **outside)
     assert done.returncode == 0 and "with TTA" in done.stdout, done.stderr
 
 

@@ -1,0 +1,37 @@
+"""MATLAB's .mat files as SVHN has them: `X` is (H, W, C, N) and `y` is (N, 1)."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from speedy_formats.found import Array, Opener, library, naming
+
+
+def read(name: str, opener: Opener) -> dict[str, Array]:
+    io = library("scipy.io")
+    with opener() as file:
+        variables = {key: (shape, kind) for key, shape, kind in io.whosmat(file)}
+    counts = {max(shape) for shape, _ in variables.values() if len(shape) == 2 and 1 in shape}
+
+    def axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The axis that is as long as the labels goes first. MATLAB's habit is to put it last."""
+        order = tuple(range(len(shape)))
+        last = shape[-1] in counts if len(shape) > 2 else shape[0] == 1
+        return order[-1:] + order[:-1] if last else order
+
+    def load(key: str) -> Any:
+        with naming(name), opener() as file:
+            array = io.loadmat(file, variable_names=[key])[key]
+        if key == "y" and name.endswith("_32x32.mat"):  # SVHN writes the digit 0 as 10
+            array = np.where(array == 10, 0, array)
+        return array.transpose(axes(array.shape))
+
+    arrays = {}
+    for key, (shape, kind) in variables.items():
+        itemsize = 1 if kind in ("uint8", "int8", "logical") else 8  # at most
+        turned = tuple(shape[axis] for axis in axes(shape))
+        arrays[f"{name[: -len('.mat')]}/{key}"] = Array(
+            turned, itemsize, functools.partial(load, key)
+        )
+    return arrays

@@ -1,0 +1,36 @@
+"""An .npy for each array, or an .npz for each split."""
+
+import contextlib
+import functools
+import zipfile
+from collections.abc import Callable, Iterator
+from typing import IO
+
+from speedy_formats.found import Array, Opener, naming
+
+
+@contextlib.contextmanager
+def _whole_file(file: str, opener: Opener) -> Iterator[IO[bytes]]:
+    with naming(file), opener() as stream:
+        yield stream
+
+
+@contextlib.contextmanager
+def _member(file: str, opener: Opener, member: str) -> Iterator[IO[bytes]]:
+    with _whole_file(file, opener) as stream, zipfile.ZipFile(stream) as archive:
+        with archive.open(member) as array:
+            yield array
+
+
+def read(name: str, opener: Opener, npy: Callable[[Opener], Array]) -> dict[str, Array]:
+    stem = name[: -len(".npy")]
+    if name.lower().endswith(".npy"):
+        return {stem: npy(functools.partial(_whole_file, name, opener))}
+    with opener() as stream, zipfile.ZipFile(stream) as archive:
+        members = [member for member in archive.namelist() if member.endswith(".npy")]
+    return {
+        f"{stem}/{member.removesuffix('.npy')}": npy(
+            functools.partial(_member, name, opener, member)
+        )
+        for member in members
+    }

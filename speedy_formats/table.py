@@ -1,0 +1,217 @@
+"""A table of labels beside loose images, as Kaggle and Tiny ImageNet have it.
+
+Tables have no fixed form, so one is recognised by the images that it names.
+"""
+
+import csv
+import functools
+import io
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import PurePath
+
+from speedy_formats.found import Found, Opener, Row, library, naming
+
+SplitOf = Callable[[str], str | None]  # main.py's: "train", "test", "val" or None for a path
+Line = tuple[int, list[str]]  # its number and its cells
+
+# Headings, in lower case and with letters alone. The first that a table has is taken.
+LABELS = """label labels class classname classlabel category target classid labelid categoryid y
+    breed species diagnosis dx""".split()
+SPLITS = ["split", "set", "dataset", "subset", "partition", "usage"]
+COUNTERS = ["", "unnamed", "index", "no", "row"]  # a spreadsheet's or pandas' own numbering
+MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
+LARGEST = 2**29  # bytes: a hundred for each image of the largest set
+
+
+def _whole(text: str) -> str:
+    """A spreadsheet writes 007 as 7, and 7 as 7.0 or 7,00."""
+    match = re.fullmatch(r"\+?(-?)0*(\d+)([.,]0+)?", text)
+    return match[1] + match[2] if match else text
+
+
+def _folded(name: str) -> str:
+    """File systems differ in case, and in how they spell accents."""
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+class Pictures:
+    """Finds the picture that a cell names, with its folder and suffix or without."""
+
+    def __init__(self, files: dict[PurePath, Opener], root: PurePath, split_of: SplitOf) -> None:
+        self.suffixes = {file.suffix.lower() for file in files} | {".png", ".jpg", ".jpeg"}
+        self.by_name: dict[str, list[PurePath]] = defaultdict(list)
+        self.split: dict[PurePath, str | None] = {}
+        for file in files:
+            self.by_name[_whole(_folded(file.stem))].append(file)
+            self.split[file] = split_of("/".join(file.parts[len(root.parts) : -1]))
+        self.splits = set(self.split.values())
+        # If names repeat from split to split, a bare name cannot be looked for in them all.
+        self.repeated = any(
+            len({self.split[file] for file in same}) > 1 for same in self.by_name.values()
+        )
+
+    def named(self, cell: str) -> list[PurePath]:
+        *folders, name = _folded(cell).replace("\\", "/").split("/")
+        stem, dot, suffix = name.rpartition(".")
+        found = self.by_name.get(_whole(stem if dot + suffix in self.suffixes else name), [])
+        for depth, folder in enumerate(reversed(folders)) if len(found) > 1 else ():
+            above = {file: [_folded(part) for part in file.parts[-2::-1]] for file in found}
+            found = [file for file in found if above[file][depth : depth + 1] == [folder]] or found
+        return found
+
+    def find(self, cell: str, split: str | None, table: PurePath) -> PurePath | None:
+        found = self.named(cell)
+        if not (len(found) == 1 and re.search(r"[/\\]", cell)):
+            usual = "train" if self.repeated and "train" in self.splits else None
+            wanted = split if split in self.splits and split else usual
+            found = [file for file in found if wanted in (None, self.split[file])]
+        if len(found) > 1:
+            found = [file for file in found if file.is_relative_to(table.parent)] or found
+            found = [file for file in found if cell.endswith(file.name)] or found
+        if len(found) > 1:
+            raise ValueError(f"{cell!r} may be {found[0]} or {found[1]}; give its folder too")
+        return found[0] if found else None
+
+
+def _lines(text: str, delimiter: str) -> Iterator[Line]:
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    for cells in reader:
+        cells = [cell.strip().strip("'\0\u200b\ufeff") for cell in cells]
+        if any(cells):
+            yield reader.line_num, cells
+
+
+def _matches(lines: list[Line], pictures: Pictures) -> dict[int, int]:
+    """For each column, how many different pictures it names in a sample of the lines."""
+    named: dict[int, set[str]] = defaultdict(set)
+    for _, cells in lines[:: len(lines) // 2000 + 1]:
+        for column, cell in enumerate(cells if len(cells) > 1 else ()):
+            if pictures.named(cell):
+                named[column].add(cell)
+    return {column: len(cells) for column, cells in named.items()}
+
+
+def _parse(text: str, pictures: Pictures) -> list[Line]:
+    """By the delimiter that leaves the most names of pictures in a column. None may leave any."""
+    plain = text.splitlines()
+    sample = "\n".join(line[:1000].replace('"', "") for line in plain[:: len(plain) // 2000 + 1])
+
+    def merit(delimiter: str) -> int:
+        return max(_matches(list(_lines(sample, delimiter)), pictures).values(), default=0)
+
+    best = max("\t;,| ", key=merit)
+    return list(_lines(text, best)) if merit(best) else []
+
+
+def _cell(cells: list[str], column: int | None) -> str:
+    return cells[column] if column is not None and column < len(cells) else ""
+
+
+def _letters(heading: str) -> str:
+    return re.sub("[^a-z]", "", re.sub(r"[(\[].*", "", heading.lower()))
+
+
+class Table:
+    def __init__(self, lines: list[Line], pictures: Pictures) -> None:
+        matches = _matches(lines, pictures)
+        likely = [
+            column for column in sorted(matches) if matches[column] > max(matches.values()) / 2
+        ]
+
+        def names_a_picture(cells: list[str]) -> bool:
+            return len(cells) > 1 and all(pictures.named(_cell(cells, column)) for column in likely)
+
+        first = next((i for i, (_, cells) in enumerate(lines) if names_a_picture(cells)), 0)
+        # Titles may stand above the headings, and rows whose pictures are absent below them.
+        above = [i for i in range(first) if {*map(_letters, lines[i][1])} & {*LABELS}]
+        start = above[-1] + 1 if above else first
+        self.headings = lines[start - 1][1] if start and len(lines[start - 1][1]) > 1 else []
+        self.lines = [line for line in lines[start:] if line[1] != self.headings]
+        named = [c for c in likely if _letters(_cell(self.headings, c)) not in COUNTERS + LABELS]
+        self.names = max(
+            named or likely, key=lambda c: (matches[c], "." in _cell(lines[first][1], c))
+        )
+        self.split = self._column(SPLITS)
+
+    def _column(self, usual: list[str]) -> int | None:
+        letters = [_letters(heading) for heading in self.headings]
+        return next((letters.index(word) for word in usual if word in letters), None)
+
+    def labels(self) -> list[str]:
+        """One for each line; all empty if the table has none."""
+        column = self._column(LABELS)
+        used = {c for _, cells in self.lines for c, cell in enumerate(cells) if cell}
+        others = sorted(used - {self.names, self.split})
+        if self.headings:
+            others = [c for c in others if _letters(_cell(self.headings, c)) not in COUNTERS]
+        if column is None and others and (len(others) == 1 or not self.headings):
+            column = others[0]
+        if column is not None or not others:
+            return [_cell(cells, column) for _, cells in self.lines]
+        marks = [[_whole(_cell(cells, c)) for c in others] for _, cells in self.lines]
+        if all(sorted(row) == ["0"] * (len(row) - 1) + ["1"] for row in marks):  # one-hot
+            return [self.headings[others[row.index("1")]] for row in marks]
+        choices = ", ".join(self.headings[column] for column in others)
+        raise ValueError(f"any of {choices} may be the labels; call one of them label")
+
+
+def _text(opener: Opener) -> str:
+    with opener() as file:
+        raw = file.read(LARGEST + 1)
+    if len(raw) > LARGEST:
+        raise ValueError("it is too large for a table of labels")
+    encodings = ["utf_8", "utf_16", "cp1252"]  # those in which spreadsheets save
+    readings = library("charset_normalizer").from_bytes(raw, cp_isolation=encodings, threshold=1)
+    return str(readings.best() or "")
+
+
+def _tidied(rows: list[Row]) -> list[Row]:
+    """One spelling for each class. Where two may be a slip, that is refused and not guessed."""
+    spellings: dict[str, str] = {}
+    tidy = functools.cache(lambda label: _whole(" ".join(label.split())))
+    for label in sorted({tidy(row.label) for row in rows}):
+        other = spellings.setdefault(label.casefold(), label)
+        if other != label and len(label) > 1:  # a and A are two classes of letters
+            raise ValueError(f"the labels {other!r} and {label!r} differ only by case; use one")
+    return [row._replace(label=tidy(row.label)) for row in rows]
+
+
+def read_tables(
+    tables: dict[PurePath, Opener], files: dict[PurePath, Opener], root: PurePath, split_of: SplitOf
+) -> Found:
+    """Rows for those of the pictures `files` that any of `tables` labels."""
+    pictures, notes = Pictures(files, root, split_of), []
+    rows: dict[PurePath, Row] = {}
+
+    def add(path: PurePath, table: Table) -> None:
+        own_split, left = split_of("/".join(path.parts[len(root.parts) :])), []
+        labels = table.labels()
+        for (number, cells), label in zip(table.lines, labels, strict=True) if any(labels) else ():
+            split = split_of(_cell(cells, table.split)) or own_split
+            file = pictures.find(_cell(cells, table.names), split, path)
+            if file is None or label.lower() in MISSING:
+                left.append(number)
+                continue
+            row = Row(file, files[file], label, split or pictures.split[file] or "train")
+            earlier = rows.get(file, row)
+            if _whole(str(earlier.label)) != _whole(label):
+                raise ValueError(
+                    f"line {number} labels {file.name} {label!r}, after {earlier.label!r}"
+                )
+            if earlier is row or earlier.split == "train":  # what any line holds out does not train
+                rows[file] = row
+        if left:
+            notes.append(
+                f"{path}: {len(left):,} lines have no image or no label, as line {left[0]}."
+            )
+
+    for path, opener in tables.items():
+        if re.search("(?i)submission|readme|licen[cs]e|boxes", path.name):  # no labels of these
+            continue
+        with naming(path):
+            if lines := _parse(_text(opener), pictures):
+                add(path, Table(lines, pictures))
+    return Found(rows=_tidied(list(rows.values())), notes=notes)

@@ -1,0 +1,317 @@
+"""speedy_formats: the same images give the same run in every format."""
+
+import gzip
+import shutil
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import scipy.io
+import torch
+from PIL import Image
+from torchvision import datasets, transforms
+
+import main
+from tests.datasets import arrays, write_folders, write_parquet
+from tests.helpers import one_line, train
+
+X, Y = arrays(50, (12, 12, 3))
+PARTS = {"train": slice(0, 40), "test": slice(40, 50)}
+
+
+def parquet(root):
+    for shard, rows in enumerate((slice(0, 25), slice(25, 40))):
+        write_parquet(root / f"plain_text/train-0000{shard}-of-00002.parquet", X[rows], Y[rows])
+    write_parquet(root / "plain_text/validation-00000-of-00001.parquet", X[40:], Y[40:])
+    write_parquet(root / "plain_text/test-00000-of-00001.parquet", X[:5], [-1] * 5)
+
+
+def parquet_in_split_folders(root):
+    for split, rows in PARTS.items():
+        write_parquet(root / f"default/{split}/0000.parquet", X[rows], Y[rows])
+
+
+def idx(root):
+    for split, rows in zip(("train", "t10k"), PARTS.values(), strict=True):
+        for name, array in (("images-idx4", X[rows]), ("labels-idx1", Y[rows].astype(np.uint8))):
+            raw = np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes() + array.tobytes()
+            (root / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(raw))
+            if split == "train":
+                (root / f"{split}.{name}.ubyte".replace(".", "-", 1)).write_bytes(raw)
+
+
+def npy_pairs(root):
+    for split, rows in PARTS.items():
+        np.save(root / f"X_{split}.npy", X[rows])
+        np.save(root / f"mine_{split}_labels.npy", Y[rows])
+
+
+def npy_in_split_folders(root):
+    for split, rows in PARTS.items():
+        (root / split).mkdir()
+        np.save(root / split / "images.npy", X[rows] / 255)
+        np.save(root / split / "labels.npy", Y[rows])
+
+
+def npz_for_each_split(root):
+    for split, rows in PARTS.items():
+        np.savez(root / f"set_{split}.npz", images=X[rows], labels=Y[rows])
+
+
+def npz_for_each_array(root):
+    for split, rows in PARTS.items():
+        np.savez(root / f"k-{split}-imgs.npz", X[rows])
+        np.savez(root / f"k-{split}-labels.npz", Y[rows])
+
+
+def svhn(root):
+    for split, rows in (PARTS | {"extra": slice(0, 7)}).items():
+        labels = np.where(Y[rows] == 0, 10, Y[rows])[:, None]
+        scipy.io.savemat(
+            root / f"{split}_32x32.mat", {"X": np.moveaxis(X[rows], 0, -1), "y": labels}
+        )
+
+
+def loose(folder, images):
+    folder.mkdir(parents=True, exist_ok=True)
+    for i, image in enumerate(images):
+        Image.fromarray(image).save(folder / f"{i}.png")
+
+
+def table_for_each_split(root):
+    for split, rows in PARTS.items():
+        loose(root / f"{split}_images", X[rows])  # the names repeat from split to split
+        lines = [f"{i},{label}\n" for i, label in enumerate(Y[rows])]
+        (root / f"{split}Labels.csv").write_text("id,label\n" + "".join(lines))
+    (root / "sampleSubmission.csv").write_text("id,label\n0,7\n1,7\n")
+
+
+def table_with_splits(root):
+    loose(root / "images", X)
+    lines = [
+        f"{i},images/{i}.png,12,{'train' if i < 40 else 'test'},{y}\n" for i, y in enumerate(Y)
+    ]
+    (root / "labels.csv").write_text(",file,side,split,class\n" + "".join(lines[::-1]))
+
+
+def table_over_several_folders(root):
+    for i, image in enumerate(X):
+        (folder := root / f"images_part_{i % 2}").mkdir(exist_ok=True)
+        Image.fromarray(image).save(folder / f"scan{i}.png")
+    lines = [f"scan{i};{y};{'Training' if i < 40 else 'val'}\n" for i, y in enumerate(Y)]
+    (root / "metadata.csv").write_text("image_id;dx;set\n" + "".join(lines))
+
+
+def tiny_imagenet(root):
+    for label in range(10):
+        loose(root / f"train/{label}/images", X[:40][Y[:40] == label])
+    loose(root / "val/images", X[40:])
+    loose(root / "test/images", X[:3])
+    lines = [f"{i}.png\t{label}\t0\t1\t9\t9\n" for i, label in enumerate(Y[40:])]
+    (root / "val/val_annotations.txt").write_text("".join(lines))
+    (root / "words.txt").write_text("n01\tgoldfish, Carassius auratus\n")
+
+
+def zip_for_each_split(root):
+    for split, rows in PARTS.items():
+        shutil.make_archive(root / split, "zip", write_folders(root / split, X[rows], Y[rows]))
+        shutil.rmtree(root / split)
+
+
+WRITERS = [
+    parquet,
+    parquet_in_split_folders,
+    idx,
+    npy_pairs,
+    npy_in_split_folders,
+    npz_for_each_split,
+    npz_for_each_array,
+    svhn,
+    table_for_each_split,
+    table_with_splits,
+    table_over_several_folders,
+    tiny_imagenet,
+    zip_for_each_split,
+]
+
+
+def facts(data):
+    """A run depends on nothing else."""
+    return main._data_id(data, main.hyp)
+
+
+EXPECTED = main.make_data(X[:40], Y[:40], X[40:], Y[40:])
+
+
+@pytest.mark.parametrize("write", WRITERS)
+def test_every_format_gives_the_same_set_loose_or_zipped(tmp_path, write):
+    (root := tmp_path / "set").mkdir()
+    write(root)
+    assert facts(main.load_data(root)) == facts(EXPECTED)
+    if write is not zip_for_each_split:
+        assert facts(main.load_data(shutil.make_archive(root, "zip", root))) == facts(EXPECTED)
+
+
+@pytest.mark.parametrize("write", [parquet, svhn, table_with_splits])
+def test_and_so_the_same_run_resized_too(tmp_path, write):
+    write(tmp_path)
+    expected = main.make_data(X[:40], Y[:40], X[40:], Y[40:], size=(10, 10))
+    ours, theirs = (
+        train(data)[0].state_dict() for data in (main.load_data(tmp_path, 10), expected)
+    )
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
+
+
+def test_one_parquet_file_with_its_class_names(tmp_path):
+    names = list("jihgfedcba")
+    write_parquet(path := tmp_path / "test-0.parquet", X, Y, names, column="fine_label")
+    data = main.load_data(path)
+    assert data.classes == names and len(data.train_labels) == 40
+    assert train(path)[1]["scored_ids"] == train((X, Y))[1]["scored_ids"]
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[:-20])
+
+
+def no_bytes(path):
+    table = pq.read_table(path).to_pylist()
+    for row in (1, 3):
+        table[row]["img"]["bytes"] = None
+    pq.write_table(pa.Table.from_pylist(table), path)
+
+
+@pytest.mark.parametrize(
+    "write, file, damage, words",
+    [
+        (parquet_in_split_folders, "default/test/0000.parquet", cut, []),
+        (parquet_in_split_folders, "default/test/0000.parquet", no_bytes, ["row 1", "row 3"]),
+        (idx, "t10k-images-idx4-ubyte.gz", cut, []),
+        (npy_pairs, "X_test.npy", cut, []),
+        (npz_for_each_split, "set_test.npz", cut, []),
+        (svhn, "test_32x32.mat", cut, []),
+    ],
+)
+def test_a_damaged_file_is_named(tmp_path, capsys, write, file, damage, words):
+    write(tmp_path)
+    damage(tmp_path / file)
+    assert main.main(["--data", str(tmp_path)]) == 2
+    one_line(capsys, file, *words)
+
+
+@pytest.mark.parametrize("write", [parquet, idx, npz_for_each_split, svhn])
+def test_too_many_images_are_refused_from_the_headers(tmp_path, monkeypatch, write):
+    write(tmp_path)
+    monkeypatch.setattr(main, "MAX_IMAGES", 45)
+    monkeypatch.setattr(main, "_assembled", lambda *_: pytest.fail("it was read"))
+    with pytest.raises(main.BadInput, match="at most 45"):
+        main.load_data(tmp_path)
+
+
+@pytest.mark.parametrize("write", [parquet, npy_pairs, table_with_splits])
+def test_a_lone_copy_says_what_to_install(tmp_path, monkeypatch, capsys, write):
+    write(tmp_path)
+    monkeypatch.setitem(sys.modules, "speedy_formats", None)
+    assert main.main(["--data", str(tmp_path)]) == 2
+    one_line(capsys, "speedy_formats", "pip install")
+
+
+def test_a_lone_copy_trains_on_class_folders_whatever_lies_beside_them(tmp_path, monkeypatch):
+    tiny_imagenet(tmp_path)
+    np.save(tmp_path / "mean.npy", X[0])
+    monkeypatch.setitem(sys.modules, "speedy_formats", None)
+    assert len(main.load_data(tmp_path).classes) == 10
+
+
+def test_a_missing_library_is_named(tmp_path, monkeypatch, capsys):
+    parquet(tmp_path)
+    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
+    assert main.main(["--data", str(tmp_path)]) == 2
+    assert "mend" not in one_line(capsys, "pip install pyarrow")
+
+
+CLEAN = "id,label\n0,café\n1,dog\n2,dog\n3,café\n"
+
+
+@pytest.mark.parametrize(
+    "text, encoding",
+    [
+        (CLEAN, "utf-8"),
+        (CLEAN.replace("\n", "\r\n"), "utf-8-sig"),
+        (CLEAN.replace(",", "\t"), "utf-16"),
+        ("sep=;\r" + CLEAN.replace(",", ";").replace("\n", ";;\r"), "cp1252"),
+        (
+            'My pets,\n,\n"ID" , Label\n000, "café"\n\n1.0,dog \n2.png,dog\n'
+            "3,cafe\u0301\0\nTotal,\n",
+            "utf-8",
+        ),
+        ("café 0.PNG\ndog 1.png\ndog 2.png\ncafé 3.png", "utf-8"),
+        (",id,label\n0,3,café\n1,2,dog\n2,0,café\n3,1,dog\n", "utf-8"),
+        ("path,café,dog\ntrain\\0.png,1,0\ntrain\\1.png,0,1\n2,0,1\n3,1.0,0\n", "utf-8"),
+    ],
+)
+def test_a_table_as_people_save_it(tmp_path, text, encoding):
+    loose(tmp_path / "train", X[:4])
+    loose(tmp_path / "test", X[4:9])
+    (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
+    expected = main.make_data(X[:4], ["café", "dog", "dog", "café"])
+    assert facts(main.load_data(tmp_path)) == facts(expected)
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        (CLEAN + "1,café\n", "line 6"),
+        (CLEAN.replace("2,dog", "2,Dog"), "only by case"),
+        ("id,age,kind\n0,4,a\n1,5,b\n", "age, kind"),
+        ("id,label\n", "no class folders"),
+    ],
+)
+def test_an_ambiguous_table_is_refused_with_its_cause(tmp_path, capsys, text, words):
+    loose(tmp_path / "train", X[:4])
+    (tmp_path / "labels.csv").write_text(text, encoding="utf-8")
+    assert main.main(["--data", str(tmp_path)]) == 2
+    one_line(capsys, words)
+
+
+def test_a_missing_training_image_is_not_replaced_by_a_test_image_of_its_name(tmp_path, capsys):
+    loose(tmp_path / "train", X[:4])
+    loose(tmp_path / "test", X[4:9])
+    (tmp_path / "labels.csv").write_text(CLEAN + "4,dog\n", encoding="utf-8")
+    data = main.load_data(tmp_path)
+    assert len(data.train_labels) + len(data.test_labels) == 4
+    assert "as line 6" in capsys.readouterr().err
+
+
+class Pairs(torch.utils.data.Dataset):
+    def __init__(self, rows, convert):
+        self.x, self.y, self.convert = X[rows], Y[rows], convert
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        return self.convert(self.x[row]), torch.tensor(self.y[row])
+
+
+@pytest.mark.parametrize("convert", [np.array, Image.fromarray, transforms.ToTensor()])
+def test_a_dataset_or_a_pair_of_them(convert):
+    pair = [Pairs(rows, convert) for rows in PARTS.values()]
+    assert facts(main.load_data(pair)) == facts(EXPECTED)
+    ours, theirs = (train(data)[1] for data in (Pairs(slice(50), convert), (X, Y)))
+    assert ours["logits"].equal(theirs["logits"]) and ours["scored_ids"] == theirs["scored_ids"]
+
+
+def test_torchvisions_dataset_brings_its_class_names(tmp_path):
+    names = list("abcdefghij")
+    folder = datasets.ImageFolder(write_folders(tmp_path, X, Y, names))
+    assert facts(main.load_data(folder)) == facts(main.load_data(tmp_path))
+    assert main.load_data(torch.utils.data.Subset(folder, range(12))).classes == names
+
+
+@pytest.mark.parametrize("data", [torch.utils.data.TensorDataset(torch.tensor(X)), 3, {"x": X}])
+def test_what_is_no_dataset_of_pairs_is_one_line(data):
+    with pytest.raises(main.BadInput, match="Dataset"):
+        main.train(data)

@@ -59,7 +59,6 @@ hyp: Hyp = {
     "width": 64,  # channels of the first group
     "widen_second": 4.0,  # the second group is this many times as wide
     "widen_third": 8.0,  # the third group is this many times as wide as the first
-    "kernels": "333333",  # [fastest] the side of each convolution's kernel, from first to last
     "activation": "gelu",  # gelu or silu, in the groups
     "residual": True,  # a shortcut round each group's second convolution
     "whiten": True,  # decorrelate 2x2 patches, so that SGD learns every direction equally fast
@@ -68,8 +67,6 @@ hyp: Hyp = {
     "both_signs": False,  # [fast] each whitening filter and its negative, in place of a projection
     "stem_bias_steps": 7,  # [fast] steps for which those filters' bias learns
     "dirac": False,  # [fast] convolutions start as the identity, so depth does not slow the start
-    "dct": False,  # [fastest] filters start as smooth patterns, not as noise
-    "add_mean": False,  # [fastest] the head reads the last map's mean as well as its maximum
     "unit_head": False,  # [fast] the head starts at deviation 1 and averages over its inputs
     "logit_scale": 1 / 9,  # small logits keep the first steps calm
     "bn_momentum": 0.5,  # high, because the weights move fast
@@ -84,7 +81,6 @@ hyp: Hyp = {
     "warmup": 0.23,  # share of the run in which the rate climbs to its peak
     "decay_until": 1.0,  # share of the run after which the rate has stopped falling
     "final_lr_ratio": 0.05,  # the last rate over the peak; the EMA does the rest of the settling
-    "freeze_first": False,  # [fastest] the first group learns only while the images are small
     "muon": False,  # [fast] orthogonalise the updates of the convolutions
     "muon_lr": 0.16,  # [fast] Muon's peak rate
     "muon_momentum": 0.655,  # [fast] Muon's Nesterov momentum
@@ -355,28 +351,15 @@ class Stem(nn.Module):
             self.filters.copy_(_without_blind(filters, h["whiten_eps"]) if h["dirac"] else filters)
 
 
-def _dct_filters(outputs: int, inputs: int, side: int) -> Tensor:
-    """[fastest] Each filter is one cosine pattern times a random orthogonal mix of channels."""
-    places = torch.arange(side)
-    waves = F.normalize((places[:, None] * (places + 0.5) * math.pi / side).cos())
-    patterns = waves.kron(waves)[torch.arange(outputs) % side**2]  # (outputs, side * side)
-    mixes = F.normalize(nn.init.orthogonal_(torch.empty(outputs, inputs)))
-    return mixes[:, :, None, None] * patterns.view(outputs, 1, side, side) / math.sqrt(3)
-
-
 class Conv(nn.Conv2d):
-    def __init__(self, h: Hyp, inputs: int, outputs: int, pooled: bool, side: int = 3) -> None:
-        super().__init__(inputs, outputs, side, padding=(side - 1) // 2, bias=False)
+    def __init__(self, h: Hyp, inputs: int, outputs: int, pooled: bool) -> None:
+        super().__init__(inputs, outputs, 3, padding=1, bias=False)
         self.trim = pooled and h["trim"]  # for Part 2
-        if h.get("dct"):
-            self.weight.data.copy_(_dct_filters(outputs, inputs, side))
         if h["dirac"]:
             nn.init.dirac_(self.weight.data[:inputs])
 
     def forward(self, x: Tensor) -> Tensor:
         with _autocast(x):
-            if self.kernel_size == (2, 2):  # [fastest] pad so that the pool gets an even map
-                return F.conv2d(x, self.weight, padding=[1 - n % 2 for n in x.shape[2:]])
             return super().forward(x)
 
 
@@ -395,14 +378,12 @@ def plain_pool(x: Tensor) -> Tensor:
 class Group(nn.Module):
     """Convolve, halve the map, convolve. Pooling first leaves BatchNorm a quarter of the work."""
 
-    learns = True
-
-    def __init__(self, h: Hyp, inputs: int, outputs: int, kernels: str = "33") -> None:
+    def __init__(self, h: Hyp, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv1 = Conv(h, inputs, outputs, pooled=True, side=int(kernels[0]))
+        self.conv1 = Conv(h, inputs, outputs, pooled=True)
         self.pool = plain_pool
         self.norm1 = BatchNorm(h, outputs)
-        self.conv2 = Conv(h, outputs, outputs, pooled=False, side=int(kernels[1]))
+        self.conv2 = Conv(h, outputs, outputs, pooled=False)
         self.norm2 = BatchNorm(h, outputs)
         self.activation = getattr(F, h["activation"])
         self.residual = h["residual"]
@@ -410,8 +391,7 @@ class Group(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = self.activation(self.norm1(self.pool(self.conv1(x))))
         y = self.activation(self.norm2(self.conv2(x)))
-        y = x + y if self.residual else y
-        return y if self.learns else y.detach()
+        return x + y if self.residual else y
 
 
 class SpeedyResNet(nn.Module):
@@ -423,11 +403,10 @@ class SpeedyResNet(nn.Module):
         super().__init__()
         a, b, c = (math.ceil(h["width"] * k) for k in (1, h["widen_second"], h["widen_third"]))
         self.stem = Stem(h, channels)  # (B, 32, 31, 31)
-        kernels, self.add_mean = h.get("kernels", "333333"), h.get("add_mean")
         self.groups = nn.Sequential(
-            Group(h, self.stem.outputs, a, kernels[0:2]),  # (B, 64, 15, 15)
-            Group(h, a, b, kernels[2:4]),  # (B, 256, 7, 7)
-            Group(h, b, c, kernels[4:6]),  # (B, 512, 3, 3)
+            Group(h, self.stem.outputs, a),  # (B, 64, 15, 15)
+            Group(h, a, b),  # (B, 256, 7, 7)
+            Group(h, b, c),  # (B, 512, 3, 3)
         )
         self.head = nn.Linear(c, classes, bias=False)
         self.logit_scale = h["logit_scale"] / (c if h["unit_head"] else 1)
@@ -440,8 +419,6 @@ class SpeedyResNet(nn.Module):
             x = self.groups(self.stem(x))
         # The maximum over the map, taken so that its gradient is channels-last too: (B, 512).
         features = x.permute(0, 2, 3, 1).flatten(1, 2).max(1).values.to(self._precise.dtype)
-        if self.add_mean:
-            features = features + x.permute(0, 2, 3, 1).flatten(1, 2).mean(1)
         if type(self.head) is nn.Identity:  # there are no logits to scale
             return features
         with _autocast(features, on=False):  # the head is tiny, so fp32 costs nothing
@@ -496,10 +473,6 @@ class Schedule:
             return done / h["warmup"]
         fallen = min(1, (done - h["warmup"]) / max(h["decay_until"] - h["warmup"], 1e-9))
         return 1 - fallen * (1 - h["final_lr_ratio"])
-
-    def first_rate(self, step: int) -> float:
-        """[fastest] The first group's falls to 0 by the time that the images are full size."""
-        return min(self.rate(step), 3 * max(0, self.h["grow_until"] - step / self.steps))
 
     def cutmix(self, epoch: int) -> int:
         return self.h["cutmix"] if epoch >= self.h["epochs"] - self.h["cutmix_epochs"] else 0
@@ -584,8 +557,7 @@ class Muon(Optimizer):
         group, weights = self.param_groups[0], [w for w in self.weights if w.grad is not None]
         velocities = [self.state[w]["momentum_buffer"] for w in weights]
         numbers = group["lr"], group["momentum"], group["decay"]
-        if weights:
-            self.update(weights, [w.grad for w in weights], velocities, *numbers, self.dtype)
+        self.update(weights, [w.grad for w in weights], velocities, *numbers, self.dtype)
 
     @torch.no_grad()
     def rescale(self, step: int) -> None:
@@ -600,13 +572,11 @@ def make_optimizers(net: nn.Module, h: Hyp, dtype: torch.dtype, fused: bool) -> 
     """SGD, with Muon beside it if asked. CUDA graphs need `fused`: its rate is on the device."""
     shrink = h["weight_decay"] * h["batch_size"]
     resting = {p for stem in _having(net, "fit_whitening") for p in stem.parameters(recurse=False)}
-    first = set(net.groups[0].parameters()) if h.get("freeze_first") else set()
     members: dict[str, list[Tensor]] = {}
     for p in (p for p in net.parameters() if p.requires_grad):
         kind = "muon" if h["muon"] and p.ndim == 4 else "weights" if p.ndim > 1 else "biases"
-        kind = f"first {kind}" if p in first else kind
         members.setdefault("stem.bias" if p in resting and p.ndim == 1 else kind, []).append(p)
-    filters, early, groups = members.pop("muon", []), members.pop("first muon", []), []
+    filters, groups = members.pop("muon", []), []
     for name, params in members.items():
         rate = h["lr"] if name == "weights" else h["bias_lr"]
         # PyTorch multiplies the decay by the rate; dividing first makes all shrink equally fast.
@@ -616,9 +586,7 @@ def make_optimizers(net: nn.Module, h: Hyp, dtype: torch.dtype, fused: bool) -> 
     )
     if not filters:
         return [sgd]
-    numbers = {"lr": h["muon_lr"], "momentum": h["muon_momentum"], "decay": shrink}
-    cooled = [Muon(early, dtype, name="first muon", **numbers)] if early else []
-    return [sgd, Muon(filters, dtype, **numbers), *cooled]
+    return [sgd, Muon(filters, dtype, lr=h["muon_lr"], momentum=h["muon_momentum"], decay=shrink)]
 
 
 class LookaheadEMA:
@@ -776,16 +744,12 @@ class Loop:
             self.net.train()
         for stem in _having(self.net, "fit_whitening"):
             stem.bias_learns = phase.bias_learns
-        if self.h.get("freeze_first"):
-            self.net.groups[0].learns = phase.size != self.schedule.size
 
     def set_rates(self) -> None:
         for group in self.groups:
             share = self.schedule.rate(self.step)
             if group.get("name") == "stem.bias":  # [fast] it settles at once, and then rests
                 share = max(0, 1 - self.step / max(1, self.h["stem_bias_steps"]))
-            if group.get("name", "").startswith("first"):
-                share = self.schedule.first_rate(self.step)
             group["lr"] = group["peak"] * share
 
     def test(self, **overrides: Any) -> tuple[Tensor, Tensor]:
@@ -3236,7 +3200,6 @@ FORMAT = 1  # of result lines and of checkpoints
 
 # The keys that `hyp` has gained since the first release, with values that give its results.
 _ADDED: Hyp = {"trim_on_gpu": False, "graphs": True}
-_ADDED |= {"kernels": "333333", "dct": False, "add_mean": False, "freeze_first": False}
 
 
 def stored_settings(h: Hyp) -> Hyp:

@@ -1675,7 +1675,7 @@ def _levels_between(low: float, high: float, floats: bool) -> list[float]:
 
 
 def _levels_of(array: Any) -> Sequence[float]:
-    """Bytes that were saved in a wider type, or over 255, lose nothing at the usual levels."""
+    """Bytes that were saved in a wider type, or divided by 255, need no stretching."""
     if array.dtype in (np.uint8, bool):
         return ()
     low, high, floats = float(array.min()), float(array.max()), array.dtype.kind == "f"
@@ -1798,8 +1798,6 @@ def make_data(
 
 Files = dict[PurePath, Callable[[], IO[bytes]]]  # how to open each file of a folder, tar or zip
 SPLITS = {"train": "train(ing)?", "test": "test(ing)?", "val": "val(id|idation)?"}
-
-
 _SPLIT_WORDS = {  # any whole word of a name, as in seg_train, TestSet or eval
     "train": "train(ing)?(set)?",
     "test": "test(ing)?(set)?|t10k",
@@ -1980,28 +1978,38 @@ def _place_of(name: str, shape: Sequence[int]) -> tuple[str | None, str | None, 
     return split, by_shape if named or not key else None, False
 
 
-def _from_arrays(
-    arrays: dict[str, Any], name: str, size: Size, levels: Levels, classes: Sequence[str] = ()
-) -> Data:
-    """Arrays are known by their names (x_train, test/labels...), or else by their shapes."""
+def _sort_arrays(arrays: dict[str, Any], name: str) -> tuple[dict[str, dict[str, str]], str | None]:
+    """For each split, which array is "x" and which "y"; and which one has the class names."""
     places = {key: _place_of(key, array.shape) for key, array in arrays.items()}
+    plainly_named = {(split or "train", role) for split, role, plain in places.values() if plain}
+    with_images = {split or "train" for split, role, _ in places.values() if role == "x"}
+    files = {key: key.rpartition("/")[0] for key in arrays}
+    training = {files[key] for key, (split, _, _) in places.items() if split == "train"}
     splits: dict[str, dict[str, str]] = defaultdict(dict)
-    folders = {key: key.rpartition("/")[0] for key in arrays}
-    training = {folders[key] for key, (split, _, _) in places.items() if split == "train"}
+    class_names = None
     for key, (named_split, role, plain) in places.items():
-        split = named_split or "train"  # unless it is in another file than train's, as SVHN's extra
-        if training and not named_split and folders[key] not in training and role != "classes":
-            role = None
+        split = named_split or "train"
         if re.search(r"arr_\d+$", key) and not named_split and role in splits["train"]:
             split = "test"  # the training set came first
+        elsewhere = training and not named_split and files[key] not in training  # SVHN's extra
+        spare = not plain and ((split, role) in plainly_named or split not in with_images)
         if role == "classes" and math.prod(arrays[key].shape) < MAX_IMAGES:
-            classes = arrays[key].load().astype(str).tolist()
-        elif role not in ("x", "y") or (not plain and (named_split, role, True) in places.values()):
+            class_names = key
+        elif role not in ("x", "y") or elsewhere or spare:
             say(f"{name}: the array {key!r} is not used.")
         elif splits[split].setdefault(role, key) != key:
             raise ValueError(f"{key!r} and {splits[split][role]!r} mean the same")
     if len(splits["train"]) != 2 or any(set(split) == {"y"} for split in splits.values()):
         raise ValueError("it needs the arrays x_train and y_train, and may have x_test and y_test")
+    return splits, class_names
+
+
+def _from_arrays(
+    arrays: dict[str, Any], name: str, size: Size, levels: Levels, classes: Sequence[str] = ()
+) -> Data:
+    """Arrays are known by their names (x_train, test/labels...), or else by their shapes."""
+    splits, names = _sort_arrays(arrays, name)
+    classes = arrays[names].load().astype(str).tolist() if names else classes
     images = arrays[splits["train"]["x"]]
     shape = images.shape + (1,) * (len(images.shape) == 3)
     _, channels, *own_size = (shape[axis] for axis in channels_first(shape))
@@ -3362,7 +3370,9 @@ def _read_checkpoint(path: str | Path) -> dict[str, Any]:
 
 
 def _stored_levels(checkpoint: str | Path | None) -> Sequence[float] | None:
-    return _read_checkpoint(checkpoint)["record"].get("levels", ()) if checkpoint else None
+    """For fine-tuning: the checkpoint's own, if it stretched its pixels or is of the old scale."""
+    record = _read_checkpoint(checkpoint)["record"] if checkpoint else {"levels": None}
+    return (record["levels"] or None) if "levels" in record else ()
 
 
 def _bare(name: str) -> str:

@@ -213,6 +213,7 @@ def test_arrays_without_labels_do_not_displace_those_with(tmp_path):
     x, y = arrays(20, (9, 9), 2)
     for secret in ({}, {"y_test": np.full(3, -1)}):
         labelled = {"x_train": x[:12], "y_train": y[:12], "x_dev": x[12:17], "y_dev": y[12:17]}
+        labelled |= {"train": np.arange(12), "train_labels_coarse": y[:12] * 0}  # not used
         np.savez(tmp_path / "a.npz", x_test=x[17:], **labelled, **secret)
         assert main.load_data(tmp_path / "a.npz").test_labels.tolist() == y[12:17].tolist()
 

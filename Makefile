@@ -37,5 +37,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/dev.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q ".[formats,lab,dev]"
+	$(BIN)/pip install -q ".[lab,dev]"
 	touch $@

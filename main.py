@@ -1765,7 +1765,7 @@ def _assembled(
     if len(images) == 2:
         data = Data(images[0], labels[0], images[1], labels[1], classes, name)
     else:
-        say(f"{name} has no test split, so a tenth of each class, always the same, is held out.")
+        say(f"{name} has no test split, so in a run a tenth of each class is held out.")
         data = _with_a_tenth_held_out(images[0], labels[0], classes, name)
     return _noted(data, levels=levels) if levels else data
 
@@ -3008,6 +3008,8 @@ def _failure(run: Run, record: dict[str, Any]) -> str | None:
     """Numbers can stay finite and still mean nothing."""
     labels, loss = run.data.test_labels, record["test_loss"]
     rate = "your optimizer's rate" if run.make_optimizer else "--lr and --bias-lr"
+    if not run.make_optimizer and not isinstance(run.net, SpeedyResNet):
+        rate += " (they suit the stock net; make_optimizer gives yours its own)"
     brief_run = run.step < 20  # it only tries the code out, and BatchNorm's statistics still lag
     even_guess = math.log(len(run.data.classes))
     if loss > even_guess * (100 if brief_run else 10):
@@ -3586,7 +3588,7 @@ def _parts_to_score(record: dict[str, Any], data: Data) -> list[tuple[Tensor, Te
     scored = "all of it" if unsplit else "its test split"
     say(f"This is not the run's own data, so {scored} is scored; that may hold training images.")
     if unsplit:
-        return [(*_whole(data), "images, all")]
+        return [(*_whole(data), "images")]
     return [(data.test_images, data.test_labels, "test images")]
 
 

@@ -16,11 +16,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import main
 from lab import common
 
-
-def _write_parquet(path: Path, pngs: list[bytes], count: int) -> None:
+with common.lab_extra():
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+
+def _write_parquet(path: Path, pngs: list[bytes], count: int) -> None:
     cells = [{"bytes": pngs[i % len(pngs)], "path": None} for i in range(count)]
     table = pa.table({"img": cells, "label": np.arange(count) % len(pngs)})
     pq.write_table(table, path, use_dictionary=False, compression="none")  # as large as a real one

@@ -49,7 +49,7 @@ def assert_same_weights(a, b):
 
 def test_part_1_is_short_and_plain():
     nodes = list(ast.walk(ast.parse(PART_1)))
-    assert len(PART_1.splitlines()) <= 850 and "fmt: " not in SOURCE
+    assert len(PART_1.splitlines()) < 800 and "fmt: " not in SOURCE
     assert not any(isinstance(node, ast.Try | ast.Raise) for node in nodes)
     assert not re.search(r"isinstance|autograd|suppress", PART_1)
 

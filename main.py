@@ -2201,6 +2201,7 @@ def _composed(label: Any) -> Any:
 # ---- Which folders are splits, and which are classes ---------------------------------------------
 
 _Folder = tuple[str, ...]  # one that holds images, as the names that lead down to it
+_UNLABELLED = re.compile(r"(?i)(\b|_)(pred(ict(ions?)?)?|unlabell?ed)(\b|_)")
 
 
 def _names_at(level: int, folders: Iterable[_Folder]) -> set[str]:
@@ -2225,6 +2226,7 @@ def _split_folders(folders: set[_Folder], top: int) -> dict[str, dict[_Folder, s
         named = [i for i in range(top, len(folder)) if _split_of(folder[i])]
         if named:
             below[folder[: named[0] + 1]].add(folder)
+    # A split's own classes are at its first fork. One to score on may have too few to show that.
     own = {s: _by_level(inside, _first_fork(inside, len(s))) for s, inside in below.items()}
     training = [split for split in own if own[split] and _split_of(split[-1]) == "train"]
     nearest = [split for split in training if len(split) == min(map(len, training))]
@@ -2232,7 +2234,7 @@ def _split_folders(folders: set[_Folder], top: int) -> dict[str, dict[_Folder, s
         return {}
     classes = {name for split in nearest for name in own[split].values()}
     matching = {}
-    for split in below.keys() - training:  # it may have one class, so find its level by the names
+    for split in below.keys() - training:  # so find its level by the training classes' names
         levels = range(len(split), max(map(len, below[split])))
         for level in [n for n in levels if classes & _names_at(n, below[split])][:1]:
             matching[split] = _by_level(below[split], level)
@@ -2245,9 +2247,6 @@ def _split_folders(folders: set[_Folder], top: int) -> dict[str, dict[_Folder, s
             return {}
     kept = {split: own[split] for split in training} | (matching or own)
     return {"/".join(split[top:]): kept[split] for split in kept if kept[split]}
-
-
-_UNLABELLED = re.compile(r"(?i)(\b|_)(pred(ict(ions?)?)?|unlabell?ed)(\b|_)")
 
 
 def _warn_of_deeper_folders(name: object, classes: dict[_Folder, str], level: int) -> None:
@@ -2340,6 +2339,7 @@ def _from_tables(files: Files, pictures: Files, found: _Labelled, path: Path) ->
     classes = {label for split in found.values() for label in split.values()}
     shelves = not found or any(_SHELF.fullmatch(label) for label in classes)
     labelled = set() if shelves else {file for split in found.values() for file in split}
+    tables = {f: tables[f] for f in tables if shelves or _split_of(_below(path, f)) != "train"}
     loose = {file: opener for file, opener in pictures.items() if file not in labelled}
     if not tables or not loose or (len(found) > 1 and not shelves):
         return found
@@ -2396,11 +2396,8 @@ def _walk(path: Path) -> Iterator[tuple[str, Any, int]]:
 def _tar_members(tar: Any) -> Iterator[tuple[str, Any, int]]:
     for member in tar:
         is_file = member.isfile() or member.islnk() or member.issym()
-        yield (
-            member.name if is_file else "",
-            functools.partial(tar.extractfile, member),
-            member.size,
-        )
+        name = member.name if is_file else ""  # the others only count towards the limit
+        yield name, functools.partial(tar.extractfile, member), member.size
     tar.fileobj.seek(tar.offset)  # tarfile takes a cut for the end, and skips gzip's checksum
     padding = tar.fileobj.read(2**26)
     if not padding or padding.strip(b"\0") or tar.fileobj.read(1):

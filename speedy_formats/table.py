@@ -23,6 +23,7 @@ LABELS = """label labels class classname classlabel category target classid labe
 SPLITS = ["split", "set", "dataset", "subset", "partition", "usage"]
 COUNTERS = ["", "unnamed", "index", "no", "row"]  # a spreadsheet's or pandas' own numbering
 MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
+NO_LABELS = re.compile("(?i)submission|readme|licen[cs]e|boxes")  # though they may name pictures
 LARGEST = 2**29  # bytes: a hundred for each image of the largest set
 
 
@@ -41,12 +42,13 @@ class Pictures:
     """Finds the picture that a cell names, with its folder and suffix or without."""
 
     def __init__(self, files: dict[PurePath, Opener], root: PurePath, split_of: SplitOf) -> None:
+        self.files, self.root, self.split_of = files, root, split_of
         self.suffixes = {file.suffix.lower() for file in files} | {".png", ".jpg", ".jpeg"}
         self.by_name: dict[str, list[PurePath]] = defaultdict(list)
-        self.split: dict[PurePath, str | None] = {}
+        self.split: dict[PurePath, str] = {}
         for file in files:
             self.by_name[_whole(_folded(file.stem))].append(file)
-            self.split[file] = split_of("/".join(file.parts[len(root.parts) : -1]))
+            self.split[file] = split_of("/".join(file.parts[len(root.parts) : -1])) or "train"
         self.splits = set(self.split.values())
         # If names repeat from split to split, a bare name cannot be looked for in them all.
         self.repeated = any(
@@ -66,7 +68,7 @@ class Pictures:
         found = self.named(cell)
         if not (len(found) == 1 and re.search(r"[/\\]", cell)):
             usual = "train" if self.repeated and "train" in self.splits else None
-            wanted = split if split in self.splits and split else usual
+            wanted = split if split in self.splits else usual
             found = [file for file in found if wanted in (None, self.split[file])]
         if len(found) > 1:
             found = [file for file in found if file.is_relative_to(table.parent)] or found
@@ -95,7 +97,7 @@ def _matches(lines: list[Line], pictures: Pictures) -> dict[int, int]:
 
 
 def _parse(text: str, pictures: Pictures) -> list[Line]:
-    """By the delimiter that leaves the most names of pictures in a column. None may leave any."""
+    """By the delimiter that leaves the most names of pictures in a column; empty if none does."""
     plain = text.splitlines()
     sample = "\n".join(line[:1000].replace('"', "") for line in plain[:: len(plain) // 2000 + 1])
 
@@ -103,7 +105,7 @@ def _parse(text: str, pictures: Pictures) -> list[Line]:
         return max(_matches(list(_lines(sample, delimiter)), pictures).values(), default=0)
 
     best = max("\t;,| ", key=merit)
-    return list(_lines(text, best)) if merit(best) else []
+    return list(_lines(text, best)) if merit(best) > 1 else []  # one may be chance
 
 
 def _cell(cells: list[str], column: int | None) -> str:
@@ -134,7 +136,7 @@ class Table:
         self.names = max(
             named or likely, key=lambda c: (matches[c], "." in _cell(lines[first][1], c))
         )
-        self.split = self._column(SPLITS)
+        self.split, self.headed_labels = self._column(SPLITS), self._column(LABELS)
 
     def _column(self, usual: list[str]) -> int | None:
         letters = [_letters(heading) for heading in self.headings]
@@ -142,7 +144,7 @@ class Table:
 
     def labels(self) -> list[str]:
         """One for each line; all empty if the table has none."""
-        column = self._column(LABELS)
+        column = self.headed_labels
         used = {c for _, cells in self.lines for c, cell in enumerate(cells) if cell}
         others = sorted(used - {self.names, self.split})
         if self.headings:
@@ -179,39 +181,43 @@ def _tidied(rows: list[Row]) -> list[Row]:
     return [row._replace(label=tidy(row.label)) for row in rows]
 
 
-def read_tables(
-    tables: dict[PurePath, Opener], files: dict[PurePath, Opener], root: PurePath, split_of: SplitOf
-) -> Found:
-    """Rows for those of the pictures `files` that any of `tables` labels."""
-    pictures, notes = Pictures(files, root, split_of), []
-    rows: dict[PurePath, Row] = {}
-
-    def add(path: PurePath, table: Table) -> None:
-        own_split, left = split_of("/".join(path.parts[len(root.parts) :])), []
-        labels = table.labels()
-        for (number, cells), label in zip(table.lines, labels, strict=True) if any(labels) else ():
-            split = split_of(_cell(cells, table.split)) or own_split
-            file = pictures.find(_cell(cells, table.names), split, path)
-            if file is None or label.lower() in MISSING:
-                left.append(number)
-                continue
-            row = Row(file, files[file], label, split or pictures.split[file] or "train")
-            earlier = rows.get(file, row)
-            if _whole(str(earlier.label)) != _whole(label):
-                raise ValueError(
-                    f"line {number} labels {file.name} {label!r}, after {earlier.label!r}"
-                )
-            if earlier is row or earlier.split == "train":  # what any line holds out does not train
-                rows[file] = row
-        if left:
-            notes.append(
-                f"{path}: {len(left):,} lines have no image or no label, as line {left[0]}."
-            )
-
-    for path, opener in tables.items():
-        if re.search("(?i)submission|readme|licen[cs]e|boxes", path.name):  # no labels of these
+def _add_rows(
+    rows: dict[PurePath, Row], path: PurePath, table: Table, pictures: Pictures
+) -> list[int]:
+    """Returns the numbers of the lines that have no picture or no label."""
+    labels, left = table.labels(), []
+    own_split = pictures.split_of("/".join(path.parts[len(pictures.root.parts) :]))
+    for (number, cells), label in zip(table.lines, labels, strict=True) if any(labels) else ():
+        split = pictures.split_of(_cell(cells, table.split)) or own_split
+        file = pictures.find(_cell(cells, table.names), split, path)
+        if file is None or label.lower() in MISSING:
+            left.append(number)
             continue
+        row = Row(file, pictures.files[file], label, split or pictures.split[file])
+        earlier = rows.setdefault(file, row)
+        if _whole(str(earlier.label)) != _whole(label):
+            raise ValueError(f"line {number} labels {file.name} {label!r}, after {earlier.label!r}")
+        if earlier.split == "train":  # what any line holds out does not train
+            rows[file] = row
+    return left
+
+
+def read_tables(
+    files: dict[PurePath, Opener], loose: dict[PurePath, Opener], root: PurePath, split_of: SplitOf
+) -> Found:
+    """Rows for those of the pictures `loose` that the tables among `files` label."""
+    pictures, tables = Pictures(loose, root, split_of), {}
+    for path, opener in files.items():
         with naming(path):
-            if lines := _parse(_text(opener), pictures):
-                add(path, Table(lines, pictures))
+            if not NO_LABELS.search(path.name) and (lines := _parse(_text(opener), pictures)):
+                tables[path] = Table(lines, pictures)
+    # Beside a table with a column headed as labels, one without has only other facts.
+    headed = {path: table for path, table in tables.items() if table.headed_labels is not None}
+    rows: dict[PurePath, Row] = {}
+    notes = []
+    for path, table in (headed or tables).items():
+        with naming(path):
+            left = _add_rows(rows, path, table, pictures)
+        if left:
+            notes.append(f"{path}: {len(left):,} lines lack an image or label, as line {left[0]}.")
     return Found(rows=_tidied(list(rows.values())), notes=notes)

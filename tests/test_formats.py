@@ -280,6 +280,7 @@ def test_a_missing_training_image_is_not_replaced_by_a_test_image_of_its_name(tm
     loose(tmp_path / "train", X[:4])
     loose(tmp_path / "test", X[4:9])
     (tmp_path / "labels.csv").write_text(CLEAN + "4,dog\n", encoding="utf-8")
+    (tmp_path / "test.csv").write_text("id,seen with\n0,dog\n1,dog\n")  # these are no labels
     data = main.load_data(tmp_path)
     assert len(data.train_labels) + len(data.test_labels) == 4
     assert "as line 6" in capsys.readouterr().err

@@ -2510,7 +2510,8 @@ class _Pace:
 def fetch(url: str, part: Path, timeout: float | None = None, pace: _Pace | None = None) -> None:
     """One try at completing the file `part`. urllib follows redirects and checks certificates."""
     have, pace = part.stat().st_size, pace or _Pace()
-    request = urllib.request.Request(url, headers={"Range": f"bytes={have}-"} if have else {})
+    headers = {"User-Agent": "speedy-cifar"} | ({"Range": f"bytes={have}-"} if have else {})
+    request = urllib.request.Request(url, headers=headers)
     with urllib.request.urlopen(request, timeout=timeout or TIMEOUT) as reply:
         if reply.headers.get_content_type() == "text/html":
             raise OSError("the server sent a web page")

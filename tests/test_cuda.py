@@ -47,6 +47,23 @@ def test_no_step_waits(tiny, recipe, graphs):
     assert run.totals.isfinite().all()
 
 
+def test_a_callback_reads_each_replays_batch_without_waiting(tiny, recipe):
+    def keep(run):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            steps.append((run.batch, run.loss))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    steps = []
+    record = train(tiny, recipe, callback=keep, cutmix=0, label_smoothing=0.0, **GPU)[1]
+    assert record["graphed"] and len(steps) == 8
+    for (ids, logits, losses), loss in steps:
+        labels = tiny.train_labels.cuda()[ids]
+        expected = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+        torch.testing.assert_close([losses, loss], [expected, expected.mean()])
+
+
 def test_a_compiled_step_is_graphed_and_learns(demo):
     """One shape, to be quick. lab/gpu.py compiles both recipes whole."""
     one_shape = {"start_scale": 1.0, "sample_share": 1.0, "stem_bias_steps": 0}

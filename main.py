@@ -3306,16 +3306,18 @@ def append_result(path: Path, record: dict[str, Any]) -> None:
         file.write(b"\n" * torn + line.encode())
 
 
-def read_results(path: Path) -> list[dict[str, Any]]:
+def read_results(path: Path, runs_only: bool = False) -> list[dict[str, Any]]:
+    """Every line that has a format; with `runs_only`, only the whole records of runs."""
     records = []
-    needed = "format hyp seed accuracy data_hash image_shape classes precision custom source_hash"
+    run = "hyp seed accuracy data_hash image_shape classes precision custom source_hash"
+    needed, optional = (f"format {run}", tuple(_FIELDS)) if runs_only else ("format", ())
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         try:
             record = json.loads(line)
             version = record.get("format") if type(record) is dict else None
             newer = type(version) is int and version > FORMAT
             if not newer:
-                _check_record(record, needed)
+                _check_record(record, needed, optional)
         except ValueError as error:
             say(f"Line {number} of {path} is not a whole result ({error}), and is passed over.")
             continue
@@ -3672,7 +3674,7 @@ def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[A
     def but_for_seed(h: Hyp, precision: str) -> str:
         return identity("", stored_settings(h), precision, seed=0)
 
-    runs = [run for run in read_results(results) if not run["custom"]]
+    runs = [run for run in read_results(results, runs_only=True) if not run["custom"]]
     runs = [r for r in runs if but_for_seed(r["hyp"], r["precision"]) == but_for_seed(h, precision)]
     for split in (lambda: data, lambda: _as_version_1(data)) if runs else ():
         wanted = _data_id(form := split(), h)

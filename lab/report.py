@@ -169,7 +169,7 @@ def file_section(path: Path) -> str:
 
 
 def sections(folder: Path) -> Iterator[str]:
-    if records := main.read_results(folder / "results.jsonl"):
+    if records := main.read_results(folder / "results.jsonl", runs_only=True):
         yield runs_section(records)
     kinds = "dynamics", "collect", *QUESTIONS
     paths = [p for kind in kinds for p in sorted(folder.glob(f"{kind}-*.json"))]

@@ -143,8 +143,9 @@ def test_no_damaged_result_line_gives_a_traceback(tiny_file, tmp_path, capsys):
     (record,) = main.read_results(results)
     results.write_text("".join(json.dumps(line) + "\n" for line in [*damaged(record), [], 3]))
     assert command(tiny_file, "--out", tmp_path, "--resume", "--runs", 2) == 0
-    report.runs_section(main.read_results(results)[::7])
-    report.pooled(main.read_results(results))
+    whole = main.read_results(results, runs_only=True)
+    report.runs_section(whole[::7])
+    report.pooled(whole)
     said = capsys.readouterr().err
     assert "it lacks 'seed'" in said and "its 'accuracy' is of the wrong type" in said
 

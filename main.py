@@ -654,7 +654,8 @@ def loss_of(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The summed loss, the number of right answers, and each image's error (B,) from 0 to 1."""
     logits = forward(net, images)
-    loss = (losses or losses_of)(logits, targets, smoothing).sum()
+    losses = losses or losses_of  # `train` may pass yours in its place
+    loss = losses(logits, targets, smoothing).sum()
     belief = (logits.detach().softmax(1) * targets).sum(1)
     enough = 1 - smoothing + smoothing / targets.shape[1]  # all that the smoothed label asks for
     return loss, (logits.argmax(1) == targets.argmax(1)).sum(), 1 - (belief / enough).clamp(max=1)
@@ -1562,6 +1563,12 @@ def _as_version_1(data: Data) -> Data:
     return _noted(data, version_1=True, rows=None)
 
 
+def _readings(data: Data) -> Iterator[Data]:
+    """The ways that a stored run may have had the set. The old one is made only if asked for."""
+    yield data
+    yield _as_version_1(data)
+
+
 def _repeats(indices: Any, count: int) -> Tensor:
     """Rows, or a mask of them -> how many times each of `count` rows is asked for."""
     indices = indices.cpu() if torch.is_tensor(indices) else indices
@@ -2336,6 +2343,8 @@ def _by_split(found: Any) -> _Labelled:
 def _from_tables(files: Files, pictures: Files, found: _Labelled, path: Path) -> _Labelled:
     """Labels for the splits that class folders do not give."""
     tables = {file: opener for file, opener in files.items() if _TABLE.search(file.name)}
+    if not tables:
+        return found
     classes = {label for split in found.values() for label in split.values()}
     shelves = not found or any(_SHELF.fullmatch(label) for label in classes)
     labelled = set() if shelves else {file for split in found.values() for file in split}
@@ -2600,7 +2609,7 @@ def _find_cifar(classes: int, size: Size) -> Data:
     ours, md5s = cache / f"cifar-{classes}", ARCHIVES if classes == 10 else _ARCHIVES_100
     places = [Path(), Path("data"), Path(f"cifar{classes}"), Path.home() / "data", keras]
     patterns = ["cifar-10-batches-*", *md5s] if classes == 10 else ["cifar-100-*"]
-    copies = [f for place in places for name in patterns for f in sorted(place.glob(name))]
+    copies = (f for place in places for name in patterns for f in sorted(place.glob(name)))
     for found in () if ours.exists() else copies:
         try:
             data = read_path(found, size)
@@ -2661,10 +2670,8 @@ def demo_data(size: Size = None) -> Data:
 
 def _is_dataset(value: Any) -> bool:
     """Map-style, as torchvision's are: it has a length, and each item is (image, label)."""
-    usual = str | tuple | list | np.ndarray | Tensor
-    if isinstance(value, usual) or hasattr(value, "__array__"):
-        return False
-    return isinstance(value, torch.utils.data.Dataset) or hasattr(value, "__getitem__")
+    is_plain = isinstance(value, str | tuple | list) or hasattr(value, "__array__")
+    return hasattr(value, "__getitem__") and not is_plain
 
 
 def load_data(
@@ -3155,7 +3162,7 @@ def train(
 
     with _own_random_state():
         with clocks.on("setup"):
-            data = _as_data(data, _stored_levels(start_from))
+            data = _as_data(data, _stored_levels(saved))
             h = settings_for(data, recipe, overrides)
             data, fingerprint, trained, scored = _select(data, h, indices)
             name, split = prepare(where), "validation" if h["validation"] else "test"
@@ -3362,18 +3369,19 @@ def _read_checkpoint(path: str | Path) -> dict[str, Any]:
         if not isinstance(saved.get("weights"), dict):
             raise ValueError("it lacks 'weights'")
         needed = "hyp image_shape classes scale precision"
-        _check_record(
-            saved.get("record"), needed, ["recipe", "own", "levels"]
-        )  # only these are used
+        used_if_there = ["recipe", "own", "levels"]  # the other fields may be anything
+        _check_record(saved.get("record"), needed, used_if_there)
         record = saved["record"]
         if [len(values) for values in record["scale"]] != [record["image_shape"][0]] * 2:
             raise ValueError("its 'scale' does not match its channels")
     return saved
 
 
-def _stored_levels(checkpoint: str | Path | None) -> Sequence[float] | None:
+def _stored_levels(saved: dict[str, Any] | None) -> Levels:
     """For fine-tuning: the checkpoint's own, if it stretched its pixels or is of the old scale."""
-    record = _read_checkpoint(checkpoint)["record"] if checkpoint else {"levels": None}
+    if not saved:
+        return None
+    record = saved["record"]
     return (record["levels"] or None) if "levels" in record else ()
 
 
@@ -3578,7 +3586,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
 def _parts_to_score(record: dict[str, Any], data: Data) -> list[tuple[Tensor, Tensor, str]]:
     """Images, labels and what to call them. Only on the run's own data is the split the run's."""
     h = stored_settings(record["hyp"])
-    for form in (data, _as_version_1(data)):
+    for form in _readings(data):
         with contextlib.suppress(BadInput):  # other data may be too small for the run's split
             if _data_id(form, h) == _stored_data_id(record):
                 parts = {"validation": select(form, h)[0]} if h["validation"] else {}
@@ -3676,8 +3684,8 @@ def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[A
 
     runs = [run for run in read_results(results, runs_only=True) if not run["custom"]]
     runs = [r for r in runs if but_for_seed(r["hyp"], r["precision"]) == but_for_seed(h, precision)]
-    for split in (lambda: data, lambda: _as_version_1(data)) if runs else ():
-        wanted = _data_id(form := split(), h)
+    for form in _readings(data) if runs else ():
+        wanted = _data_id(form, h)
         if found := [run for run in runs if _stored_data_id(run) == wanted]:
             return found, form
     return [], data
@@ -3747,7 +3755,8 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
     _check_outputs(args, args.out and args.out / "results.jsonl", seeds)
     started = time.perf_counter()
     start_from = getattr(args, "start_from", None)
-    data = load_data(args.data, args.image_size, _stored_levels(start_from))
+    levels = _stored_levels(_read_checkpoint(start_from)) if start_from else None
+    data = load_data(args.data, args.image_size, levels)
     options = {key: getattr(args, key) for key in ("device", "precision", "compile", "eval_every")}
     options["start_from"] = start_from
     options["load_seconds"] = time.perf_counter() - started

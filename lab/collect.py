@@ -60,8 +60,11 @@ class Collection:
         self.h = main.settings_for(given, self.recipe, overrides)
         self._choose_images(given)
         identity = main.identity("", self.h, precision, seed=0)
-        in_file_order = [self.train_ids.tolist(), self.test_ids.tolist()]  # the arrays follow it
-        question = [main._data_id(given, self.h), in_file_order, identity, args.share, args.corrupt]
+        # The stored arrays follow the set's rows, so another order is another collection.
+        parts = (self.data.train_images, self.clean_labels), self.data[2:4]
+        orders = [main._order(main._keys(*part)).tolist() for part in parts]
+        rows = [orders, self.train_ids.tolist(), self.test_ids.tolist()]
+        question = [main._data_id(given, self.h), rows, identity, args.share, args.corrupt]
         self.name = common.digest(question)[:8]
         self.folder = args.out / f"collect-{self.name}"
         self.folder.mkdir(exist_ok=True)

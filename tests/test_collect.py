@@ -92,6 +92,22 @@ def test_a_run_that_another_worker_holds_is_left_to_it(words, tmp_path, trained,
     assert [record["seed"] for record in trained] == [1, 0]
 
 
+@pytest.mark.parametrize("split", ["train", "test"])
+def test_the_same_images_in_another_order_do_not_reuse_stored_logits(
+    words, tiny_file, tmp_path, split
+):
+    arrays = dict(np.load(tiny_file))
+    turned = {key: array[::-1] for key, array in arrays.items() if split in key}
+    np.savez(tmp_path / "turned.npz", **arrays | turned)
+    parser = main.Parser()
+    collect.add_options(parser)
+    folders = [
+        collect.Collection(parser.parse_args([*words, "validation=0", "--data", str(path)])).folder
+        for path in (tiny_file, tiny_file, tmp_path / "turned.npz")
+    ]
+    assert folders[0] == folders[1] != folders[2]
+
+
 def test_a_damaged_run_is_named(words, tmp_path, capsys):
     collect.collect([*words, "--share", "1"])
     (path,) = tmp_path.glob("*/run-1.npz")

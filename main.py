@@ -46,6 +46,7 @@ hyp: Hyp = {
     "late_share": 1.0,  # [fastest] once images are full size, epochs draw this share of that
     "full_epochs": 2,  # [fast] epochs that see every image first, to learn which are hard
     "hard_examples": False,  # [fast] draw images by their last error, not uniformly
+    "error_memory": 0.0,  # [fastest] the share of an image's earlier error that is kept
     # Augmentation
     "translate": 2,  # crops shift by up to this many pixels, over a reflected border
     "mirror": True,  # flip left to right, also in TTA; turn it off for digits and text
@@ -757,7 +758,7 @@ class Loop:
             images = resize(images, phase.size).to(self.dtype, memory_format=memory_format(h))
             totals, error = self.learn(images, targets)
             self.totals.add_(totals, alpha=1 / (steps * batch))
-            loader.error[ids] = error
+            loader.error[ids] = error.lerp(loader.error[ids], h.get("error_memory", 0.0))
 
             self.step += 1
             if (decay := schedule.ema_decay(self.step)) is not None:
@@ -1344,7 +1345,7 @@ ABOVE_ZERO = """epochs batch_size subset sample_share start_scale width widen_se
     whiten_eps logit_scale bn_momentum lr bias_lr ema_every tta_share late_share""".split()
 UP_TO_ONE = """validation subset sample_share contrast start_scale grow_until bn_momentum momentum
     label_smoothing warmup decay_until final_lr_ratio muon_momentum ema_decay
-    tta_share late_share""".split()
+    tta_share late_share error_memory""".split()
 _WHOLE = """batch_size full_epochs translate cutmix width whiten_images stem_bias_steps ema_every
     tta""".split()
 _NOT_NEGATIVE = """cutmix_epochs brightness loss_scale weight_decay muon_lr ema_epochs
@@ -3261,6 +3262,7 @@ _ADDED: Hyp = {
     "trim_on_gpu": False,
     "graphs": True,
     "late_share": 1.0,
+    "error_memory": 0.0,
     "skip_border": False,
     "small_kernel": False,
     "add_mean": False,

@@ -28,6 +28,7 @@ def check_against_pytorch(pool, device="cpu", shapes=SHAPES, dtypes=(torch.float
 def test_the_kernel_in_tritons_interpreter():
     pytest.importorskip("triton")
     code = """import main, torch, tests.test_pool as t
+torch.use_deterministic_algorithms(True)  # fills new memory with NaN, so a gap in a gradient shows
 t.check_against_pytorch(main.mask_pool)
 print(main.check_pool_kernel(torch.device("cpu"), torch.float16, 1))"""
     done = python("-c", code, env=os.environ | {"TRITON_INTERPRET": "1"})

@@ -43,10 +43,8 @@ hyp: Hyp = {
     "validation": 0.0,  # hold out this share of the training set and score on it, not the test set
     "subset": 1.0,  # train on this share of the training set
     "sample_share": 1.0,  # [fast] later epochs draw this share of the images, in smaller batches
-    "late_share": 1.0,  # [fastest] once images are full size, epochs draw this share of that
     "full_epochs": 2,  # [fast] epochs that see every image first, to learn which are hard
     "hard_examples": False,  # [fast] draw images by their last error, not uniformly
-    "error_memory": 0.0,  # [fastest] the share of an image's earlier error that is kept
     # Augmentation
     "translate": 2,  # crops shift by up to this many pixels, over a reflected border
     "mirror": True,  # flip left to right, also in TTA; turn it off for digits and text
@@ -61,8 +59,6 @@ hyp: Hyp = {
     "width": 64,  # channels of the first group
     "widen_second": 4.0,  # the second group is this many times as wide
     "widen_third": 8.0,  # the third group is this many times as wide as the first
-    "skip_border": False,  # [fastest] the first convolution has no padding, so maps are smaller
-    "small_kernel": False,  # [fastest] the third group opens with a 2x2 kernel
     "activation": "gelu",  # gelu or silu, in the groups
     "residual": True,  # a shortcut round each group's second convolution
     "whiten": True,  # decorrelate 2x2 patches, so that SGD learns every direction equally fast
@@ -71,7 +67,6 @@ hyp: Hyp = {
     "both_signs": False,  # [fast] each whitening filter and its negative, in place of a projection
     "stem_bias_steps": 7,  # [fast] steps for which those filters' bias learns
     "dirac": False,  # [fast] convolutions start as the identity, so depth does not slow the start
-    "add_mean": False,  # [fastest] the head reads the last map's mean as well as its maximum
     "unit_head": False,  # [fast] the head starts at deviation 1 and averages over its inputs
     "logit_scale": 1 / 9,  # small logits keep the first steps calm
     "bn_momentum": 0.5,  # high, because the weights move fast
@@ -357,10 +352,8 @@ class Stem(nn.Module):
 
 
 class Conv(nn.Conv2d):
-    _side = 3
-
     def __init__(self, h: Hyp, inputs: int, outputs: int, pooled: bool) -> None:
-        super().__init__(inputs, outputs, self._side, padding=1, bias=False)
+        super().__init__(inputs, outputs, 3, padding=1, bias=False)
         self.trim = pooled and h["trim"]  # for Part 2
         if h["dirac"]:
             nn.init.dirac_(self.weight.data[:inputs])
@@ -368,29 +361,6 @@ class Conv(nn.Conv2d):
     def forward(self, x: Tensor) -> Tensor:
         with _autocast(x):
             return super().forward(x)
-
-
-class BorderlessConv(Conv):
-    """[fastest] With no padding, the largest maps shrink: 31 and 15 become 29 and 14.
-
-    The later ones keep their size, as the second pool would have dropped the 15th row anyway.
-    """
-
-    def forward(self, x: Tensor) -> Tensor:
-        padding = [int(side < 16) for side in x.shape[2:]]  # a small map has no border to spare
-        with _autocast(x):
-            return F.conv2d(x, self.weight, padding=padding)
-
-
-class SmallConv(Conv):
-    """[fastest] A 2x2 kernel: 4 products in place of 9, and 7 rows become the 6 that pool to 3."""
-
-    _side = 2
-
-    def forward(self, x: Tensor) -> Tensor:
-        padding = [1 - side % 2 for side in x.shape[2:]]  # or an even map would pool to a row less
-        with _autocast(x):
-            return F.conv2d(x, self.weight, padding=padding)
 
 
 class BatchNorm(nn.BatchNorm2d):
@@ -408,9 +378,9 @@ def plain_pool(x: Tensor) -> Tensor:
 class Group(nn.Module):
     """Convolve, halve the map, convolve. Pooling first leaves BatchNorm a quarter of the work."""
 
-    def __init__(self, h: Hyp, inputs: int, outputs: int, opening: Any = None) -> None:
+    def __init__(self, h: Hyp, inputs: int, outputs: int) -> None:
         super().__init__()
-        self.conv1 = (opening or Conv)(h, inputs, outputs, pooled=True)
+        self.conv1 = Conv(h, inputs, outputs, pooled=True)
         self.pool = plain_pool
         self.norm1 = BatchNorm(h, outputs)
         self.conv2 = Conv(h, outputs, outputs, pooled=False)
@@ -433,14 +403,11 @@ class SpeedyResNet(nn.Module):
         super().__init__()
         a, b, c = (math.ceil(h["width"] * k) for k in (1, h["widen_second"], h["widen_third"]))
         self.stem = Stem(h, channels)  # (B, 32, 31, 31)
-        first = BorderlessConv if h.get("skip_border") else Conv
-        third = SmallConv if h.get("small_kernel") else Conv
         self.groups = nn.Sequential(
-            Group(h, self.stem.outputs, a, first),  # (B, 64, 15, 15)
+            Group(h, self.stem.outputs, a),  # (B, 64, 15, 15)
             Group(h, a, b),  # (B, 256, 7, 7)
-            Group(h, b, c, third),  # (B, 512, 3, 3)
+            Group(h, b, c),  # (B, 512, 3, 3)
         )
-        self.add_mean = h.get("add_mean")
         self.head = nn.Linear(c, classes, bias=False)
         self.logit_scale = h["logit_scale"] / (c if h["unit_head"] else 1)
         if h["unit_head"]:
@@ -451,10 +418,7 @@ class SpeedyResNet(nn.Module):
         with _autocast(x):
             x = self.groups(self.stem(x))
         # The maximum over the map, taken so that its gradient is channels-last too: (B, 512).
-        places = x.permute(0, 2, 3, 1).flatten(1, 2)
-        features = places.max(1).values.to(self._precise.dtype)
-        if self.add_mean:  # [fastest] now every place gets a gradient, not the winner alone
-            features = features + places.mean(1)
+        features = x.permute(0, 2, 3, 1).flatten(1, 2).max(1).values.to(self._precise.dtype)
         if type(self.head) is nn.Identity:  # there are no logits to scale
             return features
         with _autocast(features, on=False):  # the head is tiny, so fp32 costs nothing
@@ -525,11 +489,8 @@ class Schedule:
     def phase(self, step: int) -> Phase:
         """[fast] Batches shrink, images grow in two stages, and the stem's bias stops learning."""
         h, batch, done = self.h, self.batch, (step + 0.5) / self.steps
-        epoch, share = step // self.per_epoch, h["sample_share"]
-        if (epoch * self.per_epoch + 0.5) / self.steps >= h["grow_until"]:
-            share *= h.get("late_share", 1)  # [fastest] steps cost most when least is left to learn
-        if epoch >= h["full_epochs"]:
-            batch = min(batch, max(2, round(batch * share)))
+        if step // self.per_epoch >= h["full_epochs"]:
+            batch = min(batch, max(2, round(batch * h["sample_share"])))
         stage = 2 if done >= h["grow_until"] else int(2 * done / h["grow_until"])
         scale = h["start_scale"] + (1 - h["start_scale"]) * stage / 2
         size = tuple(max(SMALLEST, round(side * scale)) for side in self.size)
@@ -758,7 +719,7 @@ class Loop:
             images = resize(images, phase.size).to(self.dtype, memory_format=memory_format(h))
             totals, error = self.learn(images, targets)
             self.totals.add_(totals, alpha=1 / (steps * batch))
-            loader.error[ids] = error.lerp(loader.error[ids], h.get("error_memory", 0.0))
+            loader.error[ids] = error
 
             self.step += 1
             if (decay := schedule.ema_decay(self.step)) is not None:
@@ -1054,8 +1015,7 @@ def _check_swaps(net: nn.Module, tricks: set[str], images: Tensor, classes: int)
 # ---- CUDA graphs: Python needs longer to launch a small step than the GPU needs to run it --------
 
 GRAPH_DEVICES = ("cuda",)
-_STOCK_TYPES: tuple[type, ...] = (SpeedyResNet, Stem, Group, BatchNorm, nn.Sequential, nn.Linear)
-_STOCK_TYPES += (Conv, BorderlessConv, SmallConv)
+_STOCK_TYPES = (SpeedyResNet, Stem, Group, Conv, BatchNorm, nn.Sequential, nn.Linear)
 _STOCK_FUNCTIONS = (plain_pool, F.gelu, F.silu)
 _STOCK_OPTIMIZERS = (torch.optim.SGD, Muon)
 _CHANGING = ("lr", "initial_lr", "peak", "bias_learns", "rescaled_at")  # graphs allow for these
@@ -1342,10 +1302,10 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 CHOICES: dict[str, tuple[Any, ...]] = {"activation": ("gelu", "silu"), "tta": (1, 2, 6)}
 ABOVE_ZERO = """epochs batch_size subset sample_share start_scale width widen_second widen_third
-    whiten_eps logit_scale bn_momentum lr bias_lr ema_every tta_share late_share""".split()
+    whiten_eps logit_scale bn_momentum lr bias_lr ema_every tta_share""".split()
 UP_TO_ONE = """validation subset sample_share contrast start_scale grow_until bn_momentum momentum
     label_smoothing warmup decay_until final_lr_ratio muon_momentum ema_decay
-    tta_share late_share error_memory""".split()
+    tta_share""".split()
 _WHOLE = """batch_size full_epochs translate cutmix width whiten_images stem_bias_steps ema_every
     tta""".split()
 _NOT_NEGATIVE = """cutmix_epochs brightness loss_scale weight_decay muon_lr ema_epochs
@@ -3258,15 +3218,7 @@ def train(
 FORMAT = 1  # of result lines and of checkpoints
 
 # The keys that `hyp` has gained since the first release, with values that give its results.
-_ADDED: Hyp = {
-    "trim_on_gpu": False,
-    "graphs": True,
-    "late_share": 1.0,
-    "error_memory": 0.0,
-    "skip_border": False,
-    "small_kernel": False,
-    "add_mean": False,
-}
+_ADDED: Hyp = {"trim_on_gpu": False, "graphs": True}
 
 
 def stored_settings(h: Hyp) -> Hyp:

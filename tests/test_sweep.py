@@ -139,18 +139,20 @@ def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, monkeypatc
 
 
 def test_an_edited_copy_is_a_side_with_its_own_settings_and_runs(ask, tmp_path, trained):
-    new_key = ('    "pnorm": False,', '    "sign": 1.0,\n    "pnorm": False,')
-    flip = (
+    new_key = ('    "pnorm": False,', '    "gain": 1.0,\n    "pnorm": False,')
+    scaled = (
         'self.logit_scale = h["logit_scale"]',
-        'self.logit_scale = h["sign"] * h["logit_scale"]',
+        'self.logit_scale = h["gain"] * h["logit_scale"]',
     )
-    (script := tmp_path / "mine.py").write_text(edited(SOURCE, new_key, flip))
-    stock, same = ask(f"compare --b {script}")["sides"]
+    (script := tmp_path / "mine.py").write_text(edited(SOURCE, new_key, scaled))
+    # Long enough to learn: nets that are all at chance score alike, whatever the edit.
+    compare = f"compare --set width=8 batch_size=16 epochs=24 validation=0.4 --b {script}"
+    stock, same = ask(compare)["sides"]
     assert same["accuracies"] == stock["accuracies"] and len(trained) == 2
-    answer = ask(f"compare --b {script} sign=-1")
-    assert answer["sides"][1]["accuracies"] != stock["accuracies"] and not answer["notes"]
-    script.write_text(script.read_text().replace('h["sign"]', "math.nan"))
-    assert ask(f"compare --b {script}")["sides"][1]["diverged"] == 2
+    answer = ask(f"{compare} gain=0")
+    assert max(answer["sides"][1]["accuracies"]) < min(stock["accuracies"]) and not answer["notes"]
+    script.write_text(script.read_text().replace('h["gain"]', "math.nan"))
+    assert ask(compare)["sides"][1]["diverged"] == 2
     assert len(trained) == 2 and len(list(tmp_path.glob("compare-*.json"))) == 3
 
 

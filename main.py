@@ -6,10 +6,11 @@
 
     python main.py                   # the `speedy` recipe; finds or downloads CIFAR-10
     python main.py --recipe fast     # the same accuracy for under a third of the work
+    python main.py --recipe 95       # 95%, for a little more work than `speedy`
     python main.py --data demo       # a generated set: seconds on a laptop, no download
 
 Measured on a CPU, `speedy` scores about 94.2%, and `fast` about 94.0%, so it misses 94% about every
-other run; add `--epochs 18` to pass. The time on a GPU is not yet measured.
+other run; add `--epochs 18` to pass. `95` averages 95.0%. The time on a GPU is not yet measured.
 
 Part 1 is the recipe, in plain PyTorch: read it to learn, and hack it. Part 2 makes the same step
 faster. Part 3 gets data in and results out. Each part works with all below it cut off.
@@ -139,6 +140,16 @@ RECIPES: dict[str, Hyp] = {  # a run's settings are `hyp | RECIPES[name]`
         "tta": 6,  # extra views are cheaper than extra epochs
         "tta_share": 0.25,  # confident answers seldom change
     },
+}
+RECIPES["95"] = RECIPES["fast"] | {  # the same pieces, in a wider net and a longer run
+    "epochs": 22.5,  # all that fits in half of airbench95's work
+    "cutmix": 6,  # without it, a run this long learns its images by heart
+    "label_smoothing": 0.2,  # it has the time to grow overconfident, too
+    "ema_epochs": 1.5,  # the same share of the run as in `fast`
+    "width": 96,  # half as wide again, in every group
+    "translate": 3,  # more variety, as each image is seen more often
+    "cutmix_epochs": 22.5,  # the whole run: hard examples come round in most epochs
+    "muon_lr": 0.19,  # between two rates that did equally well on validation
 }
 
 # ---- Data ----------------------------------------------------------------------------------------
@@ -1364,7 +1375,7 @@ def _used(h: Hyp) -> Hyp:
 def settings(recipe: str = "speedy", **overrides: Any) -> Hyp:
     """`hyp`, then the recipe, then the overrides, each value checked."""
     if recipe not in RECIPES:
-        raise BadInput(f"--recipe must be {' or '.join(RECIPES)}, not {recipe!r}")
+        raise BadInput(f"--recipe must be {' or '.join(map(repr, RECIPES))}, not {recipe!r}")
     h = hyp | RECIPES[recipe] | _used(overrides)
     for key in h.keys() - hyp.keys():
         guess = difflib.get_close_matches(key, hyp, n=1, cutoff=0)[0]

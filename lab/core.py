@@ -57,7 +57,7 @@ def speedrun(data: Data, h: Hyp, seed: int = 0) -> tuple[nn.Module, float]:
 
 
 if __name__ == "__main__":
-    net, accuracy = speedrun(cifar10(), hyp | RECIPES["speedy"])  # or "fast"
+    net, accuracy = speedrun(cifar10(), hyp | RECIPES["speedy"])  # or "fast", or "95"
 '''
 _PLAIN = {
     "imports": "import hashlib\nimport time\n\n",

@@ -54,8 +54,9 @@ def cifar():
     return main.load_data(os.environ["CIFAR10_DIR"])
 
 
-@pytest.fixture(params=list(main.RECIPES))
+@pytest.fixture(params=["speedy", "fast"])
 def recipe(request):
+    """Between them these use every piece. Tests of a recipe's own numbers take `every_recipe`."""
     return request.param
 
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -13,6 +14,8 @@ ROOT = Path(__file__).resolve().parents[1]
 SOURCE = (ROOT / "main.py").read_text()
 SMALL = {"width": 8, "batch_size": 32, "epochs": 2}
 FLAGS = "--width 8 --batch-size 32 --epochs 2 --device cpu --precision fp32".split()
+
+every_recipe = pytest.mark.parametrize("recipe", main.RECIPES)
 
 
 def train(data, recipe="speedy", script=main, **options):

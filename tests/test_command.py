@@ -12,7 +12,7 @@ from PIL import Image
 from scipy import stats
 
 import main
-from tests.helpers import FLAGS, ROOT, one_line, python, train
+from tests.helpers import FLAGS, ROOT, every_recipe, one_line, python, train
 
 
 @pytest.fixture
@@ -40,6 +40,11 @@ def test_a_bad_option_is_one_line(command, capsys, words):
 def test_a_misspelt_key_gets_a_suggestion():
     with pytest.raises(main.BadInput, match="did you mean 'epochs'"):
         main.train("demo", epoch=3)
+
+
+def test_a_number_for_a_recipe_is_shown_the_quotes_that_it_lacks():
+    with pytest.raises(main.BadInput, match="'95', not 95$"):
+        main.train("demo", 95)
 
 
 def test_help_gives_every_key_with_its_reason(capsys):
@@ -73,6 +78,7 @@ def test_a_step_that_cannot_fit_is_not_started(command, capsys, monkeypatch):
     one_line(capsys, "--batch-size")
 
 
+@every_recipe
 def test_a_seed_is_the_same_alone_or_in_a_battery(command, capsys, tmp_path, recipe):
     assert command("--recipe", recipe, "--runs", 3, "--seed", 4, "--out", tmp_path) == 0
     assert "0 of 3 passed 94%" in capsys.readouterr().out
@@ -128,6 +134,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(command, capsys, monkeypatch):
     assert "50%, " in (bars := capsys.readouterr().err) and "s left" in bars
 
 
+@every_recipe
 def test_a_checkpoint_repeats_the_run_and_labels_files(tiny, tmp_path, capsys, recipe):
     net, record = train(tiny, recipe)
     main.save_checkpoint(path := tmp_path / "net.pt", net, record)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import main
-from tests.helpers import finish, started, train
+from tests.helpers import every_recipe, finish, started, train
 from tests.test_pool import check_against_pytorch
 
 pytestmark = pytest.mark.cuda
@@ -65,7 +65,7 @@ def test_a_callback_reads_each_replays_batch_without_waiting(tiny, recipe):
 
 
 def test_a_compiled_step_is_graphed_and_learns(demo):
-    """One shape, to be quick. lab/gpu.py compiles both recipes whole."""
+    """One shape, to be quick. lab/gpu.py compiles whole recipes."""
     one_shape = {"start_scale": 1.0, "sample_share": 1.0, "stem_bias_steps": 0}
     record = main.train(demo, "fast", device="cuda", compile=True, **one_shape)[1]
     assert record["compiled"] and record["graphed"] and not record["notes"]
@@ -74,9 +74,11 @@ def test_a_compiled_step_is_graphed_and_learns(demo):
 
 @pytest.mark.cifar
 @pytest.mark.parametrize("compile", [False, True])
+@every_recipe
 def test_a_full_run(cifar, recipe, compile):
     record = main.train(cifar, recipe, device="cuda", compile=compile)[1]
-    assert record["accuracy"] > 0.936 and record["peak_memory_bytes"] <= 2 * 2**30
+    assert record["accuracy"] > (0.946 if recipe == "95" else 0.936)
+    assert record["peak_memory_bytes"] <= 2 * 2**30
     assert record["compiled"] == compile and record["graphed"] and not record["notes"]
 
 

@@ -11,7 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import main
 from lab import cost
 from lab.fp16 import TensorCores
-from tests.helpers import Watch, finish, started, train
+from tests.helpers import Watch, every_recipe, finish, started, train
 
 
 def telling_steps(run):
@@ -21,6 +21,7 @@ def telling_steps(run):
         next(run.epoch())
 
 
+@every_recipe
 def test_no_step_waits_for_the_gpu_or_mixes_devices_or_types(recipe):
     run = cost.meta_run(main.settings(recipe, pnorm=True))
     with cost.as_on_cuda(cost.Meter()), Watch() as watch:
@@ -48,6 +49,7 @@ def test_meta_does_catch_a_wait(monkeypatch):
 
 
 @pytest.mark.parametrize("on", [True, False])
+@every_recipe
 def test_every_map_stays_channels_last(tiny, recipe, on):
     run = started(tiny, recipe, torch.bfloat16, channels_last=on, full_epochs=1)
     with Watch() as watch:
@@ -91,6 +93,10 @@ def test_fast_keeps_to_its_budget():
     assert untrimmed == pytest.approx(0.176e15, abs=0.0005e15)
 
 
+def test_95_keeps_to_its_budget():
+    assert cost.count(main.settings("95", trim=False))["flops"] <= 0.70e15
+
+
 def test_muon_takes_at_most_18_products_a_step():
     run = cost.meta_run(main.settings("fast"))
     with Watch() as watch:
@@ -121,6 +127,7 @@ def test_a_gpu_trims_only_if_asked(tiny, monkeypatch, device, asked, trims):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@every_recipe
 def test_no_operation_first_runs_on_the_training_clock(tiny, recipe, precision, monkeypatch):
     kinds, real = {}, main.Clocks.on
 
@@ -139,11 +146,13 @@ def test_no_operation_first_runs_on_the_training_clock(tiny, recipe, precision, 
     assert len(kinds["train"]) > 70
 
 
+@every_recipe
 def test_live_tensors_fit_two_gib_with_the_kernel_or_without(recipe):
     tuned, plain = (cost.count(main.settings(recipe, mask_pool=on))["peak"] for on in (True, False))
     assert 60_000 * 3072 < tuned < plain <= 2 * 2**30
 
 
+@every_recipe
 def test_fp16_learns_as_fp32_does(demo, recipe):
     small = {"subset": 0.4, "batch_size": 64, "epochs": 3, "full_epochs": 1}
     with TensorCores() as cores:
@@ -152,6 +161,7 @@ def test_fp16_learns_as_fp32_does(demo, recipe):
     assert max(cores.largest.values()) < 65504 / 4
 
 
+@every_recipe
 def test_fp16_gradients_at_full_size_neither_overflow_nor_vanish(demo, recipe):
     """One step of the real width and batch. docs/results.md has a whole run."""
     h, grads = main.settings(recipe), []
@@ -177,6 +187,7 @@ def compiler(monkeypatch):
     return counter
 
 
+@every_recipe
 def test_a_battery_compiles_each_shape_once_and_in_the_warm_up(tiny, recipe, compiler):
     counts = []
     for seed in range(2):
@@ -186,7 +197,7 @@ def test_a_battery_compiles_each_shape_once_and_in_the_warm_up(tiny, recipe, com
         ]
         assert record["compiled"] and not record["notes"]
     ((built, phases),) = set(counts)
-    assert built == compiler.frame_count == phases + (recipe == "fast")  # Muon is one more
+    assert built == compiler.frame_count == phases + record["hyp"]["muon"]  # Muon is one more
 
 
 def test_inductor_trains_as_eager_does(tiny, recipe):

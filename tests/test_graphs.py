@@ -9,7 +9,7 @@ from torch import nn
 
 import main
 from lab import cost
-from tests.helpers import Watch, train
+from tests.helpers import Watch, every_recipe, train
 from tests.test_hacks import stock
 
 OPTIONS = {"epochs": 3, "full_epochs": 1, "pnorm": True}
@@ -42,6 +42,7 @@ def capture(monkeypatch):
 
 
 @pytest.mark.parametrize("compile", [False, True])
+@every_recipe
 def test_every_step_is_a_replay_and_the_result_is_eagers(tiny, recipe, capture, compile):
     eager = train(tiny, recipe, **EAGER | OPTIONS)[0]
     assert not capture.called
@@ -55,7 +56,7 @@ def test_every_step_is_a_replay_and_the_result_is_eagers(tiny, recipe, capture, 
     torch.testing.assert_close(net.state_dict(), eager.state_dict())
     torch.testing.assert_close(net.head.weight.grad, eager.head.weight.grad)
     (pool,) = {call.kwargs["pool"] for call in capture.call_args_list}
-    assert pool is not None and (capture.call_count > 1) == (recipe == "fast")
+    assert pool is not None and (capture.call_count > 1) == (recipe != "speedy")
 
 
 def test_a_callback_sees_each_replays_own_batch(tiny, recipe, capture):

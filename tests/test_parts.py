@@ -56,7 +56,9 @@ def test_part_1_is_short_and_plain():
 
 def test_each_setting_has_a_line_and_a_reason():
     lines = re.findall(r'(?m)^ +"(\w+)": [^"#]*(?:"\w+")?,  # \S', PART_1)
-    assert lines == [*main.hyp, *(key for changes in main.RECIPES.values() for key in changes)]
+    fast = main.RECIPES["fast"]
+    beyond_fast = [key for key, value in main.RECIPES["95"].items() if fast.get(key) != value]
+    assert lines == [*main.hyp, *fast, *beyond_fast]
 
 
 @pytest.mark.parametrize("flags", [[], ["--speed"]])

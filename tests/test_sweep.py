@@ -47,6 +47,11 @@ def test_compare_runs_each_seed_once_and_on_validation(ask, trained):
     assert answer["difference"] == pytest.approx(gap / 3)
 
 
+def test_a_recipe_named_by_a_number_stays_a_name(ask, trained):
+    ask("compare --b recipe=95")
+    assert {record["recipe"] for record in trained} == {"speedy", "95"}
+
+
 def test_ablate_gives_accuracy_and_flops(ask, capsys):
     answer = ask("ablate --tricks trim tta")
     trim, tta = answer["tricks"]

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import main
-from tests.helpers import finish, started, train
+from tests.helpers import every_recipe, finish, started, train
 
 SPEED_ALONE = "channels_last trim trim_on_gpu fold mask_pool graphs".split()  # see test_gpu_proofs
 FAST_ONLY = {
@@ -23,7 +23,7 @@ CHANGES = FAST_ONLY | {
 
 @pytest.fixture(scope="module")
 def usual(tiny):
-    return {r: train(tiny, r, epochs=3, full_epochs=1)[1]["logits"] for r in main.RECIPES}
+    return {r: train(tiny, r, epochs=3, full_epochs=1)[1]["logits"] for r in ("speedy", "fast")}
 
 
 @pytest.mark.parametrize("key", [key for key in main.hyp if key not in SPEED_ALONE])
@@ -49,6 +49,7 @@ def test_warming_up_leaves_no_trace(tiny, recipe, monkeypatch):
     torch.testing.assert_close(finish(started(tiny, recipe)).net.state_dict(), warm, atol=0, rtol=0)
 
 
+@every_recipe
 def test_the_demo_is_learnt_with_no_settings(demo, recipe):
     assert main.train(demo, recipe, verbose=False, eval_every=0)[1]["accuracy"] > 0.8
 

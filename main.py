@@ -3509,16 +3509,20 @@ def export(net: nn.Module, record: dict[str, Any]) -> nn.Module:
     return exported.to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()
 
 
-def summary(accuracies: Sequence[float]) -> str:
+def summary(accuracies: Sequence[float], recipe: str = "speedy") -> str:
+    """Their mean and its interval, and how many reach what the recipe aims at."""
     n, mean, deviation = len(accuracies), statistics.mean(accuracies), statistics.stdev(accuracies)
     # torch has Student's density but not its quantiles: add up slices from 0 until they hold 47.5%.
     t = torch.linspace(0, 20, 200_001, dtype=torch.float64)
     area = torch.cumulative_trapezoid(torch.distributions.StudentT(n - 1).log_prob(t).exp(), t)
     quantile = t[(area < 0.475).sum() + 1]
-    reach, passed = float(quantile) * deviation / math.sqrt(n), sum(a >= 0.94 for a in accuracies)
+    reach = float(quantile) * deviation / math.sqrt(n)
+    target = 0.95 if recipe == "95" else 0.94
+    passed = sum(accuracy >= target for accuracy in accuracies)
     return (
         f"{n} runs: mean {mean:.2%}, deviation {100 * deviation:.2f} points, "
-        f"95% interval {mean - reach:.2%} to {mean + reach:.2%}; {passed} of {n} passed 94%"
+        f"95% interval {mean - reach:.2%} to {mean + reach:.2%}; "
+        f"{passed} of {n} passed {target:.0%}"
     )
 
 
@@ -3783,7 +3787,7 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
             globals().update(net=net, record=done[seed])
         _keep(args, net, done[seed])
     if args.runs > 1:
-        print(summary([record["accuracy"] for record in done.values()]))
+        print(summary([record["accuracy"] for record in done.values()], args.recipe))
         if stale := _by_other_code(done.values()):
             print(f"{stale}.")
 

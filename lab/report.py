@@ -119,7 +119,8 @@ def runs_section(records: list[dict[str, Any]]) -> str:
     for number, (setting, runs) in enumerate(by_setting.items(), 1):
         scores = [run["accuracy"] for run in runs]
         groups[f"#{number}"] = runs
-        verdict = main.summary(scores) if len(scores) > 1 else f"1 run: {scores[0]:.2%}"
+        recipe = runs[0].get("recipe", "speedy")
+        verdict = main.summary(scores, recipe) if len(scores) > 1 else f"1 run: {scores[0]:.2%}"
         rows.append([f"#{number}", setting, verdict])
     accuracy = plots.learning_curves(groups, "accuracy_no_tta", "accuracy without TTA (%)", 100)
     loss = plots.learning_curves(groups, "train_loss", "smoothed training loss")

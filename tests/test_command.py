@@ -81,7 +81,7 @@ def test_a_step_that_cannot_fit_is_not_started(command, capsys, monkeypatch):
 @every_recipe
 def test_a_seed_is_the_same_alone_or_in_a_battery(command, capsys, tmp_path, recipe):
     assert command("--recipe", recipe, "--runs", 3, "--seed", 4, "--out", tmp_path) == 0
-    assert "0 of 3 passed 94%" in capsys.readouterr().out
+    assert f"0 of 3 passed {95 if recipe == '95' else 94}%" in capsys.readouterr().out
     assert command("--recipe", recipe, "--seed", 5, "--out", tmp_path) == 0
     losses = [record["test_loss"] for record in main.read_results(tmp_path / "results.jsonl")]
     assert seeds(tmp_path) == [4, 5, 6, 5] and losses[1] == losses[3] != losses[0]
@@ -93,6 +93,12 @@ def test_the_summary_agrees_with_scipy(n):
     low, high = stats.t.interval(0.95, n - 1, scores.mean(), stats.sem(scores))
     expected = f"{low:.2%} to {high:.2%}; {(scores >= 0.94).sum()} of {n} passed"
     assert expected in main.summary(scores.tolist())
+
+
+def test_passes_are_counted_against_the_recipes_own_target():
+    scores = [0.9399, 0.94, 0.9499, 0.95]
+    assert main.summary(scores, "fast").endswith("3 of 4 passed 94%")
+    assert main.summary(scores, "95").endswith("1 of 4 passed 95%")
 
 
 def test_copied_alone_interrupted_and_resumed(command, tiny_file, tmp_path):

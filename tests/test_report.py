@@ -38,6 +38,13 @@ def test_a_full_folder_where_user_text_stays_text(tiny, tmp_path):
     assert any(all(name[:8] in plot for name in NASTY[:3]) for plot in plots)
 
 
+def test_each_recipe_is_held_to_its_own_target(tiny, tmp_path):
+    for recipe in ("fast", "95"):
+        for seed in range(2):
+            main.append_result(tmp_path / "results.jsonl", train(tiny, recipe, seed=seed)[1])
+    assert re.findall(r"of 2 passed (\d+)%", page(tmp_path)[0]) == ["94", "95"]
+
+
 def test_little_recorded_gives_a_short_page(tiny, tmp_path):
     assert "Nothing is recorded" in page(tmp_path)[0]
     net, record = train(tiny)

@@ -3575,7 +3575,8 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     add("--load", type=Path, metavar="FILE", help="score a checkpoint on --data; no training")
     add("--predict", type=Path, nargs="+", metavar="IMAGE", help="label files with --load's model")
     add = parser.add_argument_group("settings, with the defaults of speedy").add_argument
-    reasons = dict(re.findall(r'^    "(\w+)": .*  # (.*)', "".join(source_lines()), re.MULTILINE))
+    commented = re.findall(r'^    "(\w+)": .*  # (.*)', "".join(source_lines()), re.MULTILINE)
+    reasons = dict(reversed(commented))  # a key's first comment is in `hyp`; a recipe's come later
     for key, value in hyp.items():
         shown = f"{value:.4g}" if type(value) is float else value
         text = f"{reasons.get(key, '')} ({shown})".replace("%", "%%")

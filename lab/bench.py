@@ -20,6 +20,7 @@ from lab.peers import airbench_runner
 from lab.scripts import load
 
 PLAIN = dict.fromkeys(["channels_last", "trim", "fold", "mask_pool", "graphs"], False)
+USUAL_RECIPES = ["speedy", "fast"]  # they use every piece, and every release of main.py has them
 VARIANTS: dict[str, main.Hyp] = {
     "plain": PLAIN,
     "plain-channels-last": PLAIN | {"channels_last": True},
@@ -110,7 +111,8 @@ def _print_against(args: argparse.Namespace, changes: main.Hyp) -> None:
     """This main.py beside another version of it, at equal switches."""
     scripts = {args.against.name: load(args.against, "--against"), "this one": main}
     with main.blame(f"--against {args.against}"):
-        scripts[args.against.name].settings(**changes)
+        for recipe in args.recipes:
+            scripts[args.against.name].settings(recipe, **changes)
     rows = [["recipe", "trim", "script", "GFLOP", "operations", "GB moved"]]
     for recipe, trim, name in itertools.product(args.recipes, ("on", "off"), scripts):
         h = scripts[name].settings(recipe, **changes | {"trim": trim == "on"})
@@ -183,7 +185,7 @@ def bench(argv: Sequence[str] | None = None) -> None:
     parser = main.Parser(description=__doc__)
     common.add_run_options(parser)
     add = parser.add_argument
-    add("--recipes", nargs="+", choices=main.RECIPES, default=list(main.RECIPES))
+    add("--recipes", nargs="+", choices=main.RECIPES, default=USUAL_RECIPES)
     add("--rounds", type=common.at_least(0), default=5, help="of timing; 0 only counts")
     add("--runs", type=common.at_least(0), help="whole runs of each; by default 5 on CUDA, else 0")
     traces = "also give the time by operation, and write traces"

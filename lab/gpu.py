@@ -24,7 +24,6 @@ import main
 from lab import bench, common, peers
 
 _TESTS = Path(__file__).resolve().parents[1] / "tests/test_cuda.py"
-_RECIPES = ["speedy", "fast"]  # each one more takes its share of --seconds from the rest
 _MODES: dict[str, main.Hyp] = {
     "eager": {"graphs": False},
     "graphed": {},
@@ -163,7 +162,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     add("--device", default="cuda", help="as for main.py")
     add("--precision", default="auto", choices=["auto", *main.PRECISIONS])
-    add("--recipes", nargs="+", choices=main.RECIPES, default=_RECIPES)
+    add("--recipes", nargs="+", choices=main.RECIPES, default=bench.USUAL_RECIPES)
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="keys of hyp")
     add("--seed", type=common.at_least(0), default=0, help="the first seed")
     add("--runs", type=common.at_least(1), default=3, help="whole runs of each")

@@ -68,3 +68,13 @@ def test_against_another_version(tiny_file, tmp_path, capsys):
     assert theirs == ours + 3 and "ms a step, other.py" in lines[-2]
     assert main.exit_status(lambda: bench.bench(["--against", "nowhere.py"])) == 2
     one_line(capsys, "--against nowhere.py")
+
+
+def test_against_a_version_that_lacks_a_recipe(tmp_path, capsys):
+    (older := tmp_path / "older.py").write_text(SOURCE + 'del RECIPES["95"]\n')
+    words = ["--against", str(older), "--rounds", "0", "--set", "width=8", "epochs=1"]
+    bench.bench(words)
+    rows = capsys.readouterr().out.splitlines()[2:]
+    assert {row.split()[0] for row in rows} == {"speedy", "fast"}
+    assert main.exit_status(lambda: bench.bench([*words, "--recipes", "95"])) == 2
+    one_line(capsys, "older.py")

@@ -71,3 +71,26 @@ def trained(monkeypatch):
 
     monkeypatch.setattr(main, "train", train)
     return records
+
+
+@pytest.fixture
+def pool_launches(monkeypatch):
+    """A CPU takes the mask pool's path in fp64, with plain PyTorch in place of the kernel.
+
+    Without this it falls back to the stock pool. tests/test_pool.py proves the kernel itself.
+    """
+
+    def launch(big, small, mask, backward):
+        launches.append(backward)
+        even = big[:, : 2 * small.shape[1], : 2 * small.shape[2]]
+        corners = [even[:, row::2, column::2] for row, column in main.CORNERS]
+        if backward:
+            for k, corner in enumerate(corners):
+                corner.copy_(small * (mask == k))
+        else:
+            small[:], mask[:] = torch.stack(corners).max(0)
+
+    launches = []
+    monkeypatch.setattr(main, "launch_pool", launch)
+    monkeypatch.setattr(main, "KERNEL_PASSED", {(torch.device("cpu"), torch.float64)})
+    return launches

@@ -1,11 +1,10 @@
 import numpy as np
-import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 import main
-from tests import reference
+from tests import pieces
 
 RAW = main.Scale(torch.zeros(3), torch.ones(3))
 
@@ -28,7 +27,7 @@ def epoch(source, cutmix=0):
 def which_crops(source, reach):
     found = []
     for image, seen in zip(source.data.train_images, epoch(source)[0], strict=True):
-        (key,) = [k for k, c in reference.crops(image.float(), reach).items() if c.equal(seen)]
+        (key,) = [k for k, c in pieces.crops(image.float(), reach).items() if c.equal(seen)]
         found.append(key)
     return found
 
@@ -53,16 +52,7 @@ def test_alternate_mirror_shows_the_other_side_next_time():
 
 def test_cutmix_pastes_a_whole_square_and_shares_the_label_by_area():
     flat = torch.arange(200, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 3, 32, 32)
-    images, targets = epoch(loader(flat), cutmix=3)
-    corners = set()
-    for i, (image, target) in enumerate(zip(images, targets, strict=True)):
-        ys, xs = (image[0] != i).nonzero().T
-        assert (len(ys), ys.max() - ys.min(), xs.max() - xs.min()) == (9, 2, 2)
-        (donor,) = image[:, ys, xs].unique().long()
-        assert target[donor % 10] == pytest.approx(9 / 1024)
-        assert target[i % 10] == pytest.approx(1 - 9 / 1024)
-        corners |= {int(ys.min()), int(xs.min())}
-    assert corners == set(range(30))
+    pieces.check_cutmix(*epoch(loader(flat), cutmix=3))
 
 
 def test_scaling_then_brightness_then_contrast():
@@ -71,13 +61,8 @@ def test_scaling_then_brightness_then_contrast():
     std, mean = torch.std_mean(images.double(), (0, 2, 3), correction=0)
     torch.testing.assert_close(torch.stack(list(scale)), torch.stack([mean, std]).float())
     still = {"translate": 0, "mirror": False, "brightness": 0.14, "contrast": 0.13}
-    seen = epoch(loader(images, scale, **still))[0].flatten(1)
-    plain = ((images - mean[:, None, None]) / std[:, None, None]).float().flatten(1)
-    gain = seen.std(1) / plain.std(1)
-    shift = seen / gain[:, None] - plain
-    assert shift.std(1).max() < 1e-5
-    for values, reach in ((gain - 1, 0.13), (shift[:, 0], 0.14)):
-        assert (-values.min(), values.max()) == pytest.approx((reach, reach), abs=0.004)
+    plain = (images - mean[:, None, None]) / std[:, None, None]
+    pieces.check_jitter(epoch(loader(images, scale, **still))[0], plain.float())
 
 
 def test_hard_examples_are_drawn_as_numpy_draws_without_replacement():

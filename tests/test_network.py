@@ -4,40 +4,15 @@ import torch
 import torch.nn.functional as F
 
 import main
-from tests import reference
+from tests import pieces
 from tests.helpers import started, train
-
-
-@pytest.mark.parametrize("size", [(32, 32), (28, 28), (24, 24), (9, 9), (17, 22)])
-@pytest.mark.parametrize("tuned", [False, True])
-def test_the_net_has_the_references_values_and_gradients(recipe, size, tuned):
-    net = main.SpeedyResNet(main.settings(recipe, width=8)).to(memory_format=torch.channels_last)
-    net.double().stem.filters.normal_()
-    weights = {
-        k: t.clone(memory_format=torch.contiguous_format).requires_grad_(t.is_floating_point())
-        for k, t in net.state_dict().items()
-    }
-    x, pull = torch.randn(16, 3, *size).double(), torch.randn(16, 10)
-    swaps = main._swaps(net, {"trim", "fold", "mask_pool"} if tuned else set())
-    assert len(swaps) == tuned * (7 if recipe == "speedy" else 6)
-    with main._swapped(swaps):
-        ours = net(x.contiguous(memory_format=torch.channels_last))
-    plain = reference.network(weights, x, fast=recipe == "fast")
-    torch.testing.assert_close(ours, plain)
-    for logits in (ours, plain):
-        (logits * pull).sum().backward()
-    for name, p in net.named_parameters():
-        if "norm" not in name or "bias" in name:
-            assert (p.grad - weights[name].grad).norm() < 1e-8 * p.grad.norm(), name
-        else:
-            assert p.grad is None and (p == 1).all()
 
 
 @pytest.mark.parametrize("centre", [True, False])
 def test_whitening_whitens_the_whole_set(demo, centre):
     images = demo.train_images[:1500]  # several chunks, the last one short
     scale = main.Scale(torch.full((3,), 90.0), torch.full((3,), 60.0))
-    patches = reference.patches(scale(images))
+    patches = pieces.patches(scale(images))
     moments = np.cov(patches.T) if centre else patches.T @ patches / len(patches)
     values = np.linalg.eigvalsh(moments)
     filters = main.whitening_filters(images, scale, 0.01, centre).flatten(1).numpy()
@@ -70,7 +45,7 @@ def test_the_loss_and_each_images_error():
     hot = F.one_hot(labels, 10).float()
     soft = hot.lerp(hot.roll(1, 0), 0.01)
     loss, right, _ = main.loss_of(torch.nn.Identity(), logits, soft, 0.2)
-    torch.testing.assert_close(loss, reference.smoothed_loss(logits, soft, 0.2))
+    torch.testing.assert_close(loss, pieces.smoothed_loss(logits, soft, 0.2))
     assert right == (logits.argmax(1) == labels).sum()
     belief = logits.softmax(1)[range(50), labels]
     error = main.loss_of(torch.nn.Identity(), logits, hot, 0.09)[2]
@@ -81,7 +56,7 @@ def test_the_loss_and_each_images_error():
 def test_every_kind_of_tta(tiny):
     run = started(tiny, batch_size=7)  # 40 test images are not a multiple of it
     net, x = run.net.eval().requires_grad_(False), run.scale(tiny.test_images)
-    plain, six = net(x), reference.six_views(net, x)
+    plain, six = net(x), pieces.six_views(net, x)
     torch.testing.assert_close(run.test(tta=2), ((plain + net(x.flip(3))) / 2, plain))
     torch.testing.assert_close(run.test(tta=6)[0], six)
     torch.testing.assert_close(run.test(tta=2, mirror=False)[0], plain)

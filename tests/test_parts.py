@@ -76,16 +76,17 @@ def test_the_short_file_trains_as_main_does(tiny, tmp_path, flags):
             assert accuracy == record["accuracy"]
 
 
-def test_the_tuned_run_differs_from_the_plain_one_only_by_rounding(tiny, recipe):
+def test_the_tuned_run_differs_from_the_plain_one_only_by_rounding(tiny, recipe, pool_launches):
     """In fp64: in fp32 a last bit can change which value wins a maximum, and the gap then grows."""
     h, weights = main.settings(recipe, **SHORT), []
     for kind in (main.Loop, main.Run):
         torch.manual_seed(0)
         run = kind(main.SpeedyResNet(h).double(), tiny, h, torch.float64)
+        pool_launches.clear()  # those of the check at the start
         run.start(0)
         run.loader.error = run.loader.error.double()
         weights.append(finish(run).net.state_dict())
-    assert run._tricks == {"trim", "fold", "mask_pool"}
+    assert run._tricks == {"trim", "fold", "mask_pool"} and len(pool_launches) == 6 * run.step
     torch.testing.assert_close(*weights, atol=1e-10, rtol=1e-10)
 
 

@@ -1,30 +1,9 @@
-"""The plain form of each tuned piece, written from the recipes and sharing no code with main.py."""
+"""Independent checks of single pieces, sharing no code with main.py or reference/."""
 
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
-
-
-def network(weights, x, fast):
-    """SpeedyResNet in training mode: nothing trimmed or folded, PyTorch's own pool."""
-    white = F.conv2d(x, weights["stem.filters"])
-    if fast:
-        x = F.gelu(torch.cat([white, -white], 1) + weights["stem.bias"][:, None, None])
-    else:
-        x = F.gelu(torch.einsum("oi,bihw->bohw", weights["stem.projection.weight"], white))
-
-    def block(x, group, i):
-        x = F.conv2d(x, weights[f"groups.{group}.conv{i}.weight"], padding=1)
-        x = F.max_pool2d(x, 2) if i == 1 else x
-        variance, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
-        x = (x - mean) / (variance + 1e-12).sqrt()
-        x = x + weights[f"groups.{group}.norm{i}.bias"][:, None, None]
-        return F.silu(x) if fast else F.gelu(x)
-
-    for group in range(3):
-        x = block(x, group, 1)
-        x = block(x, group, 2) + (0 if fast else x)
-    return x.amax((2, 3)) @ weights["head.weight"].T / (x.shape[1] if fast else 9)
 
 
 def crops(image, reach):
@@ -36,6 +15,29 @@ def crops(image, reach):
             found[y, x, False] = padded[:, y : y + height, x : x + width]
             found[y, x, True] = found[y, x, False].flip(2)
     return found
+
+
+def check_cutmix(images, targets):
+    """Of 200 images, where image i was all of the value i, and of the class i % 10."""
+    corners = set()
+    for i, (image, target) in enumerate(zip(images, targets, strict=True)):
+        ys, xs = (image[0] != i).nonzero().T
+        assert (len(ys), ys.max() - ys.min(), xs.max() - xs.min()) == (9, 2, 2)
+        (donor,) = image[:, ys, xs].unique().long()
+        assert target[donor % 10] == pytest.approx(9 / 1024)
+        assert target[i % 10] == pytest.approx(1 - 9 / 1024)
+        corners |= {int(ys.min()), int(xs.min())}
+    assert corners == set(range(30))
+
+
+def check_jitter(seen, plain):
+    """Of 400 images: each is shifted by up to 0.14, and then stretched by up to 0.13."""
+    seen, plain = seen.flatten(1), plain.flatten(1)
+    gain = seen.std(1) / plain.std(1)
+    shift = seen / gain[:, None] - plain
+    assert shift.std(1).max() < 1e-5
+    for values, reach in ((gain - 1, 0.13), (shift[:, 0], 0.14)):
+        assert (-values.min(), values.max()) == pytest.approx((reach, reach), abs=0.004)
 
 
 def patches(images):

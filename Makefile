@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo run test lint lab gpu
+.PHONY: demo run test lint lab gpu main.py
 
 demo: .venv/run.stamp
 	$(BIN)/python main.py --data demo $(ARGS)
@@ -17,6 +17,11 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/python speedy/build.py --check
+
+# Nothing depends on this, so an edit to main.py is what every other target runs.
+main.py: .venv/dev.stamp
+	$(BIN)/python speedy/build.py
 
 lab: .venv/lab.stamp
 

@@ -1,0 +1,111 @@
+# ---- CIFAR's own files ---------------------------------------------------------------------------
+
+from __future__ import annotations
+
+import os
+import pickle
+from pathlib import PurePath
+from typing import IO, Any
+
+import numpy as np
+
+from speedy.data.arrays import (
+    Size,
+    as_labels,
+    check_room,
+    make_data,
+)
+from speedy.data.errors import BadInput, blame
+from speedy.data.files import (
+    Files,
+)
+from speedy.recipe.data import Data
+
+
+class Pickled:
+    """Stands in for NumPy's classes in a pickle, and only notes what they were given."""
+
+    def __init__(self, *args: Any) -> None:
+        self.args, self.state = args, None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def unpickled_array(value: Any) -> Any:
+    if not isinstance(value, Pickled):
+        return np.array([int(number) for number in value])
+    if value.state:
+        _, shape, kind, fortran, raw = value.state
+        order: Any = "F" if fortran else "C"
+    else:  # protocol 5
+        raw, kind, shape, order = value.args
+    return np.frombuffer(raw, os.fsdecode(kind.args[0])).reshape(shape, order=order)
+
+
+class SafeUnpickler(pickle.Unpickler):
+    """A pickle runs code only through the names that it looks up, and here it gets stand-ins."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = ("ndarray", "dtype", "_reconstruct", "_frombuffer")
+        if module.split(".")[0] == "numpy" and name in allowed:
+            return type("Pickled", (Pickled,), {})  # its own copy, as a pickle can alter a class
+        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
+            return lambda text, _: text.encode("latin1")
+        raise ValueError(f"its pickle asks for {module}.{name}, which is not allowed")
+
+
+def unpickle(file: IO[bytes]) -> dict[str, Any]:
+    return {os.fsdecode(k): v for k, v in SafeUnpickler(file, encoding="bytes").load().items()}
+
+
+BATCHES = [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]
+CIFARS = [  # classes, files with the test set last, and the file of class names
+    (10, [f"{batch}.bin" for batch in BATCHES], "batches.meta.txt"),
+    (10, BATCHES, "batches.meta"),
+    (100, ["train.bin", "test.bin"], "fine_label_names.txt"),
+    (100, ["train", "test"], "meta"),
+]
+CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
+
+
+def read_cifar(files: Files, folder: PurePath, layout: Any, size: Size) -> Data:
+    """A binary record is a label (two in CIFAR-100), then 1,024 red, green and blue bytes each."""
+    (count, parts, meta), images, labels = layout, [], []
+    fine, record = ("", 3073) if count == 10 else ("fine_", 3074)
+    # A small archive can hold a huge file, so go by the listed sizes before any is read.
+    lengths = {part: getattr(files.get(folder / part), "size", 0) for part in (*parts, meta)}
+    longest = max(lengths, key=lengths.__getitem__)
+    if lengths[longest] > 2**30:  # the real sets have 0.17 GiB in all
+        raise BadInput(f"{folder / longest} is far too long for CIFAR; replace it")
+    check_room(folder, sum(lengths.values()) // record, (3, *(size or (32, 32))))
+    for path in (folder / part for part in parts):
+        with blame(path):
+            if path not in files:
+                raise ValueError("it is missing")
+            with files[path]() as file:
+                if path.suffix != ".bin":
+                    batch = unpickle(file)
+                    pixels, numbers = map(unpickled_array, (batch["data"], batch[f"{fine}labels"]))
+                elif len(raw := file.read()) % record or not raw:
+                    raise ValueError(f"its {len(raw):,} bytes are not whole records")
+                else:
+                    rows = np.frombuffer(raw, np.uint8).reshape(-1, record)
+                    pixels, numbers = rows[:, -3072:], rows[:, -3073]
+            if strays := sorted(set(as_labels(numbers).tolist()) - set(range(count))):
+                raise ValueError(f"label {strays[-1]} is out of range")
+            images.append(pixels.reshape(len(numbers), 3, 32, 32))
+            labels.append(numbers)
+    full = [10_000] * 6 if count == 10 else [50_000, 10_000]
+    whole = [len(part) == length for part, length in zip(labels, full, strict=True)]
+    if any(whole) and not all(whole):  # a cut can fall between two records
+        raise BadInput(f"{folder / parts[whole.index(False)]} has the wrong length; replace it")
+    classes = CIFAR10_CLASSES if count == 10 else [str(i) for i in range(count)]
+    if folder / meta in files:
+        with blame(folder / meta), files[folder / meta]() as file:
+            names = file.read().split() if "txt" in meta else unpickle(file)[f"{fine}label_names"]
+            classes = [os.fsdecode(name) for name in names]
+            if len(classes) != count:
+                raise ValueError(f"it has {len(classes)} class names, not {count}")
+    arrays = np.concatenate(images[:-1]), np.concatenate(labels[:-1]), images[-1], labels[-1]
+    return make_data(*arrays, classes=classes, name=f"CIFAR-{count}", size=size)

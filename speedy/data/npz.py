@@ -1,0 +1,136 @@
+# ---- Named arrays, as in an .npz -----------------------------------------------------------------
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+from numpy.lib import format as npy
+
+from speedy.data.arrays import (
+    MAX_IMAGES,
+    Levels,
+    Size,
+    _unlabelled,
+    channels_first,
+    check_room,
+    make_data,
+)
+from speedy.data.files import (
+    Files,
+    _below,
+)
+from speedy.data.progress import counted
+from speedy.data.split_names import (
+    SPLITS,
+    _split_of,
+    _words,
+    choose_splits,
+)
+from speedy.recipe.data import Data
+from speedy.speed.basics import say
+
+
+class _Array(NamedTuple):
+    """An array that is known by its header, and is read only once it is known to fit."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    load: Callable[[], Any]
+
+
+def _npy(opener: Callable[[], IO[bytes]]) -> _Array:
+    def load() -> Any:
+        with opener() as file:
+            return npy.read_array(file, allow_pickle=False)
+
+    with opener() as file:
+        old = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+    return _Array(shape, dtype.itemsize, load)
+
+
+_ROLES = {
+    "x": "x|data|images?|imgs?|inputs?|features",
+    "y": "y|labels?|targets?",
+    "classes": "classes|classnames|labelnames",
+}
+
+
+def _place_of(name: str, shape: Sequence[int]) -> tuple[str | None, str | None, bool]:
+    """An array's split and role, and whether its name says just that, as x_train does."""
+    own = name.rpartition("/")[2]
+    key, split = re.sub("[^a-z]", "", own.lower()), _split_of(name)
+    for kind, form in SPLITS.items():  # words may run together: xtest
+        key, found = re.subn(f"{form}(set)?", "", key, count=1)
+        if found:
+            split = kind
+            break
+    for role, form in _ROLES.items():
+        if re.fullmatch(form, key):
+            return split, role, True
+    by_shape = "x" if len(shape) > 2 else "y"
+    if key == "arr":  # np.savez without names
+        return split, by_shape, True
+    named = any(re.fullmatch(_ROLES[by_shape], word) for word in _words(own))
+    return split, by_shape if named or not key else None, False
+
+
+def _sort_arrays(arrays: dict[str, Any], name: str) -> tuple[dict[str, dict[str, str]], str | None]:
+    """For each split, which array is "x" and which "y"; and which one has the class names."""
+    places = {key: _place_of(key, array.shape) for key, array in arrays.items()}
+    plainly_named = {(split or "train", role) for split, role, plain in places.values() if plain}
+    with_images = {split or "train" for split, role, _ in places.values() if role == "x"}
+    files = {key: key.rpartition("/")[0] for key in arrays}
+    training = {files[key] for key, (split, _, _) in places.items() if split == "train"}
+    splits: dict[str, dict[str, str]] = defaultdict(dict)
+    class_names = None
+    for key, (named_split, role, plain) in places.items():
+        split = named_split or "train"
+        if re.search(r"arr_\d+$", key) and not named_split and role in splits["train"]:
+            split = "test"  # the training set came first
+        elsewhere = training and not named_split and files[key] not in training  # SVHN's extra
+        spare = not plain and ((split, role) in plainly_named or split not in with_images)
+        if role == "classes" and math.prod(arrays[key].shape) < MAX_IMAGES:
+            class_names = key
+        elif role not in ("x", "y") or elsewhere or spare:
+            say(f"{name}: the array {key!r} is not used.")
+        elif splits[split].setdefault(role, key) != key:
+            raise ValueError(f"{key!r} and {splits[split][role]!r} mean the same")
+    if len(splits["train"]) != 2 or any(set(split) == {"y"} for split in splits.values()):
+        raise ValueError("it needs the arrays x_train and y_train, and may have x_test and y_test")
+    return splits, class_names
+
+
+def _from_arrays(
+    arrays: dict[str, Any], name: str, size: Size, levels: Levels, classes: Sequence[str] = ()
+) -> Data:
+    """Arrays are known by their names (x_train, test/labels...), or else by their shapes."""
+    splits, names = _sort_arrays(arrays, name)
+    classes = arrays[names].load().astype(str).tolist() if names else classes
+    images = arrays[splits["train"]["x"]]
+    shape = images.shape + (1,) * (len(images.shape) == 3)
+    _, channels, *own_size = (shape[axis] for axis in channels_first(shape))
+    used = [arrays[key] for split in splits.values() for key in split.values()]
+    raw_bytes = sum(math.prod(array.shape) * array.itemsize for array in used)
+    count = sum(arrays[split["x"]].shape[0] for split in splits.values() if len(split) == 2)
+    check_room(name, count, (channels, *(size or own_size)), raw_bytes)
+    labels = {kind: arrays[split["y"]].load() for kind, split in splits.items() if "y" in split}
+    labelled = [kind for kind in labels if not _unlabelled(labels[kind], labels["train"])]
+    if left := sorted(splits.keys() - labelled):
+        say(f"{name}: {' and '.join(left)} has no labels, and is not used.")
+    pairs = []
+    for kind in counted(choose_splits(name, labelled), "Reading"):
+        pairs += [arrays[splits[kind]["x"]].load(), labels[kind]]
+    return make_data(*pairs, classes=classes, name=name, size=size, levels=levels)
+
+
+def read_npz(files: Files, path: Path, size: Size, levels: Levels = None) -> Data:
+    members = {file: opener for file, opener in files.items() if file.suffix == ".npy"}
+    arrays = {_below(path, file.with_suffix("")): _npy(opener) for file, opener in members.items()}
+    return _from_arrays(arrays, str(path), size, levels)

@@ -1,0 +1,189 @@
+# ---- Data from image files -----------------------------------------------------------------------
+
+from __future__ import annotations
+
+import contextlib
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path, PurePath
+from typing import IO, Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps, UnidentifiedImageError
+from torch import Tensor
+
+from speedy.data.arrays import (
+    Levels,
+    Size,
+    _assembled,
+    _levels_between,
+    _number_classes,
+    as_images,
+    as_labels,
+    check_room,
+    rescaled,
+)
+from speedy.data.errors import BadInput
+from speedy.data.files import (
+    _FOREIGN,
+    Files,
+)
+from speedy.data.progress import counted
+from speedy.data.split_names import (
+    choose_splits,
+)
+from speedy.recipe.data import Data
+from speedy.speed.basics import brief, say
+
+
+@contextlib.contextmanager
+def _opened(opener: Callable[[], Any]) -> Iterator[Image.Image]:
+    """An opener gives a file, or a picture if it is a Dataset's."""
+    source = opener()
+    if isinstance(source, Image.Image):
+        yield source
+    else:
+        with source, Image.open(source) as picture:
+            yield picture
+
+
+def _is_deep(picture: Image.Image) -> bool:
+    return picture.mode[0] in "IF"  # 16-bit and float grey, which Pillow would clip
+
+
+def _pixels(picture: Image.Image, shape: Sequence[int], levels: Sequence[float]) -> Tensor:
+    picture = ImageOps.exif_transpose(picture)
+    if _is_deep(picture):
+        usual = () if picture.mode == "F" else (0, 65535)
+        values = as_images(np.asarray(picture)[None], None, levels or usual)
+        picture = Image.fromarray(values[0, 0].numpy())
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    pixels = np.atleast_3d(np.array(picture.convert("L" if shape[0] == 1 else "RGB")))
+    return rescaled(torch.from_numpy(pixels).permute(2, 0, 1)[None], tuple(shape[1:]))[0]
+
+
+def read_picture(
+    file: IO[bytes] | Path, shape: Sequence[int], levels: Sequence[float] = ()
+) -> Tensor:
+    """An image file as a viewer shows it -> (C, H, W) uint8. `levels` are those of a record."""
+    with Image.open(file) as picture:
+        return _pixels(picture, shape, levels)
+
+
+def _each_picture(
+    files: Files, label: str, problems: dict[Any, str], look: Callable[[Any, Image.Image], None]
+) -> None:
+    """`look` at each in turn; a tar reads best in order. Those that fail are put in `problems`."""
+    for file in counted(files, label):
+        try:
+            if file not in problems:
+                with _opened(files[file]) as picture:
+                    look(file, picture)
+        except UnidentifiedImageError:
+            problems[file] = "it is not an image that Pillow can read"
+        except Exception as error:
+            problems[file] = brief(error)
+
+
+def _refuse_unreadable(problems: dict[Any, str]) -> None:
+    if problems:
+        named = ", ".join(f"{file} ({problem})" for file, problem in problems.items())
+        raise BadInput(
+            f"cannot use {named}; mend or remove {'it' if len(problems) == 1 else 'them'}"
+        )
+
+
+def _only_pictures(files: Files) -> Files:
+    """By their suffixes, and where those say nothing, by their first bytes."""
+    suffixes = {*Image.registered_extensions(), ".heic", ".jxl", ".svg"} - {".h5", ".pdf"}
+    unknown = {
+        file: opener for file, opener in files.items() if file.suffix.lower() not in suffixes
+    }
+    others: dict[Any, str] = {file: "" for file in unknown if _FOREIGN.search(file.name)}
+    _each_picture(unknown, "Listing", others, lambda *_: None)
+    return {file: opener for file, opener in files.items() if file not in others}
+
+
+def _headers(files: Files, problems: dict[Any, str]) -> tuple[dict[Any, Any], set[Any], Files]:
+    """Each image's (H, W), those that are in colour, and those that are 16-bit or float."""
+    sizes, coloured, deep, cut = {}, set(), {}, []
+
+    def look(file: PurePath, picture: Image.Image) -> None:
+        sizes[file] = picture.height, picture.width
+        if Image.getmodebase(picture.mode) != "L":
+            coloured.add(file)
+        if _is_deep(picture):
+            deep[file] = files[file]
+        elif re.search(";16[BLN]", str(getattr(picture, "tile", [])[:1])):
+            cut.append(file)
+
+    _each_picture(files, "Listing", problems, look)
+    if cut:
+        say(f"Pillow drops the low byte of 16-bit colour, as in {cut[0]}; an .npz would keep it.")
+    return sizes, coloured, deep
+
+
+def _levels_of_pictures(deep: Files, problems: dict[Any, str]) -> Sequence[float]:
+    ends, modes = [], set()
+
+    def look(_: PurePath, picture: Image.Image) -> None:
+        values = np.asarray(picture)
+        if not np.isfinite(values).all():
+            raise ValueError("some pixels are not finite")
+        ends.extend([float(values.min()), float(values.max())])
+        modes.add(picture.mode)
+
+    _each_picture(deep, "Measuring", problems, look)
+    levels = _levels_between(min(ends), max(ends), "F" in modes) if ends else ()
+    return () if levels in ([0, 1], [0, 65535]) else levels
+
+
+_Labelled = dict[str, dict[PurePath, Any]]  # for each split that has labels, each file's label
+
+
+def _from_pictures(
+    files: Files,
+    found: _Labelled,
+    name: str,
+    size: Size,
+    levels: Levels,
+    classes: Sequence[str] = (),
+) -> Data:
+    """All that can be refused without decoding is refused first."""
+    splits = [found[split] for split in choose_splits(name, found)]
+    slots = {file: i for i, file in enumerate(file for split in splits for file in split)}
+    if left := [file for file in files if file not in slots]:
+        say(f"Skipped {len(left):,} files that are not images of a class in use, as {left[0]}.")
+    files = {file: opener for file, opener in files.items() if file in slots}
+    labels = [as_labels(np.array([*map(_composed, split.values())])) for split in splits]
+    numbers, classes = _number_classes(labels, classes)
+    problems: dict[Any, str] = {}
+    sizes, coloured, deep = _headers(files, problems)
+    if not sizes:
+        _refuse_unreadable(problems)
+    counts = Counter(sizes.values())
+    common = size or max(counts, key=lambda s: (counts[s], s))
+    if len(counts) > 1 and not size:
+        say(f"{name} mixes sizes; all become {common[0]}x{common[1]}, or use --image-size.")
+    shape = (3 if coloured else 1, *common)
+    check_room(name, len(slots), shape, len(slots) * 1000)  # the listing takes that much
+    if levels is None:  # the test images have no say
+        levels = _levels_of_pictures({f: o for f, o in deep.items() if f in splits[0]}, problems)
+    images = torch.empty(len(slots), *common, shape[0], dtype=torch.uint8).permute(0, 3, 1, 2)
+
+    def decode(file: PurePath, picture: Image.Image) -> None:
+        images[slots[file]] = _pixels(picture, shape, levels)
+
+    _each_picture(files, "Decoding", problems, decode)
+    _refuse_unreadable(problems)
+    return _assembled(images.split([*map(len, splits)]), numbers, classes, name, levels)
+
+
+def _composed(label: Any) -> Any:
+    """macOS spells accents differently from other systems, and the splits must agree."""
+    return unicodedata.normalize("NFC", label) if isinstance(label, str) else label

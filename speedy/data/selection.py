@@ -1,0 +1,125 @@
+# ---- Which data a run has ------------------------------------------------------------------------
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from speedy.data.errors import BadInput
+from speedy.data.splits import _hold_out_rows, _keys, _order, _split
+from speedy.recipe.data import Data
+from speedy.recipe.settings import Hyp
+
+
+class _Noted(Data):
+    """`Data`, with what its loading found out. These are not fields, as people unpack those."""
+
+    rows: tuple[Tensor, Tensor] | None = None  # if we split it: each part's rows in what was given
+    levels: Sequence[float] = ()  # if its pixels were stretched: the values that became 0 and 255
+    unstretched: Callable[[], Data] | None = None  # reads it again without that
+    version_1 = False  # split it as the first release did, with no regard for copies of an image
+
+    def _replace(self, **changes: Any) -> Any:  # type: ignore[misc]
+        return _noted(Data(*self)._replace(**changes), levels=self.levels)
+
+
+def _noted(data: Data, **notes: Any) -> _Noted:
+    noted = _Noted(*data)
+    vars(noted).update(getattr(data, "__dict__", {}) | notes)
+    return noted
+
+
+class _Selection(NamedTuple):
+    data: Data
+    fingerprint: str
+    trained: Tensor  # for each image of `data`, its row in the set as the caller gave it
+    scored: Tensor
+
+
+def _fingerprint(keys: Sequence[tuple[bytes, bytes]]) -> str:
+    return hashlib.sha256(b"".join(image + label for image, label in sorted(keys))).hexdigest()[:16]
+
+
+def _all_distinct(count: int) -> list[tuple[int]]:
+    return [(row,) for row in range(count)]
+
+
+def _with_a_tenth_held_out(
+    images: Tensor, labels: Tensor, classes: list[str], name: str, version_1: bool = False
+) -> Data:
+    keys = _keys(images, labels)
+    copies = _all_distinct(len(keys)) if version_1 else keys
+    kept, held = _hold_out_rows(_order(keys), copies, labels, 0.1)
+    data = Data(images[kept], labels[kept], images[held], labels[held], classes, name)
+    return _noted(data, rows=(kept, held))
+
+
+def _whole(data: Data) -> tuple[Tensor, Tensor]:
+    return torch.cat(data[0:4:2]), torch.cat(data[1:4:2])
+
+
+def _as_version_1(data: Data) -> Data:
+    """The set as the first release had it, for the runs that it stored."""
+    data = _noted(data)
+    if data.unstretched:
+        with contextlib.suppress(BadInput):  # then that release could not read it
+            data = _noted(data.unstretched())
+    if data.rows:
+        data = _with_a_tenth_held_out(*_whole(data), data.classes, data.name, version_1=True)
+    return _noted(data, version_1=True, rows=None)
+
+
+def _readings(data: Data) -> Iterator[Data]:
+    """The ways that a stored run may have had the set. The old one is made only if asked for."""
+    yield data
+    yield _as_version_1(data)
+
+
+def _repeats(indices: Any, count: int) -> Tensor:
+    """Rows, or a mask of them -> how many times each of `count` rows is asked for."""
+    indices = indices.cpu() if torch.is_tensor(indices) else indices
+    rows = np.asarray(sorted(indices) if isinstance(indices, set) else indices)
+    if rows.dtype == bool and rows.shape == (count,):
+        rows = rows.nonzero()[0]
+    if rows.ndim != 1 or rows.dtype.kind not in "iu" or not ((0 <= rows) & (rows < count)).all():
+        raise BadInput(f"indices must be rows from 0 to {count - 1}, or a mask of {count} booleans")
+    return torch.from_numpy(rows.astype(np.int64)).bincount(minlength=count)
+
+
+def _select(data: Data, h: Hyp, indices: Any = None) -> _Selection:
+    own_rows = torch.arange(len(data.train_labels)), torch.arange(len(data.test_labels))
+    noted = _noted(data)
+    train_rows, test_rows = noted.rows or own_rows
+    given = len(train_rows) + (len(test_rows) if noted.rows else 0)
+    repeats = None if indices is None else _repeats(indices, given)[train_rows]
+    keys = _keys(data.train_images, data.train_labels)
+    copies = _all_distinct(len(keys)) if noted.version_1 else keys
+    split, trained, scored = _split(data, h, copies, _order(keys), repeats)
+    if len(trained) < 2 or not len(scored):
+        way_out = "add some" if indices is None else "give more indices"
+        raise BadInput(f"too few images to train and score; {way_out}, or lower --validation")
+    if h["validation"] and len({key[0] for key in copies}) < len(copies):
+        keys = [*keys, (b"copies together", b"")]  # the first release split this set otherwise
+    fingerprint = _fingerprint(keys) + _fingerprint(_keys(split.test_images, split.test_labels))
+    scored = (train_rows if h["validation"] else test_rows)[scored]
+    return _Selection(_noted(split, levels=noted.levels), fingerprint, train_rows[trained], scored)
+
+
+def select(data: Data, h: Hyp) -> tuple[Data, str]:
+    """What a run sees, and its fingerprint."""
+    return _select(data, h)[:2]
+
+
+def _data_id(data: Data, h: Hyp) -> list[Any]:
+    """The fingerprint is of bytes and numbers, so it takes the shape and the names as well."""
+    return [select(data, h)[1], list(data.train_images.shape[1:]), list(data.classes)]
+
+
+def _stored_data_id(record: dict[str, Any]) -> list[Any]:
+    return [record.get(key) for key in ("data_hash", "image_shape", "classes")]

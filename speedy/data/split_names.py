@@ -1,0 +1,55 @@
+# ---- Which split a name means --------------------------------------------------------------------
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterable
+
+from speedy.data.errors import BadInput
+from speedy.speed.basics import say
+
+SPLITS = {"train": "train(ing)?", "test": "test(ing)?", "val": "val(id|idation)?"}
+_SPLIT_WORDS = {  # any whole word of a name, as in seg_train, TestSet or eval
+    "train": "train(ing)?(set)?",
+    "test": "test(ing)?(set)?|t10k",
+    "val": "(val(id|idation)?|eval(uation)?|dev)(set)?",
+}
+
+
+def _words(name: str) -> list[str]:
+    return re.findall("t10k|[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+@functools.lru_cache(maxsize=4096)
+def _split_of(path: str) -> str | None:
+    """Which split it is, by the last name in `path` that has the words of just one."""
+    for words in map(_words, reversed(path.split("/"))):
+        kinds = {k for k, form in _SPLIT_WORDS.items() for w in words if re.fullmatch(form, w)}
+        if len(kinds) == 1:
+            return kinds.pop()
+    return None
+
+
+def _is_plain_split(name: str) -> bool:
+    return bool(re.fullmatch("|".join(SPLITS.values()), name.lower()))
+
+
+def choose_splits(name: object, found: Iterable[str]) -> list[str]:
+    """Of the splits found, the one to train on and the one, if any, to score on."""
+
+    def rank(split: str) -> tuple[int, bool]:
+        return split.count("/"), not _is_plain_split(split.rpartition("/")[2])
+
+    found = sorted(found, key=lambda split: (rank(split), split))
+    training = [split for split in found if _split_of(split) == "train"]
+    if not training:
+        raise BadInput(f"{name} has no training split; call one 'train'")
+    if len(rivals := [split for split in training if rank(split) == rank(training[0])]) > 1:
+        raise BadInput(f"{name} has several training splits, {', '.join(rivals)}; keep only one")
+    scoring = [split for split in found if _split_of(split) in ("test", "val")]
+    scoring.sort(key=lambda split: (rank(split) != rank(training[0]), _split_of(split) != "test"))
+    chosen = training[:1] + scoring[:1]
+    if unused := [split for split in found if split not in chosen]:
+        say(f"{name}: using {' and '.join(chosen)}, and not {', '.join(unused)}.")
+    return chosen

@@ -1,0 +1,23 @@
+# ---- What every fast path needs ------------------------------------------------------------------
+
+from __future__ import annotations
+
+import sys
+import time
+
+import torch
+
+
+def brief(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def now(device: torch.device) -> float:
+    """The time once the device has finished all that it was given."""
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+    return time.perf_counter()

@@ -1,0 +1,181 @@
+# ---- A battery of runs: its outputs, and resuming it ---------------------------------------------
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from speedy.data.errors import BadInput, blame
+from speedy.data.load import load_data
+from speedy.data.selection import (
+    _data_id,
+    _readings,
+    _stored_data_id,
+)
+from speedy.recipe.data import Data
+from speedy.recipe.settings import Hyp
+from speedy.speed.basics import say
+from speedy.training.checkpoints import (
+    _read_checkpoint,
+    _stored_levels,
+    save_checkpoint,
+)
+from speedy.training.device import (
+    choose_device,
+)
+from speedy.training.records import (
+    _result_line,
+    append_result,
+    identity,
+    read_results,
+    source_hash,
+    stored_settings,
+    summary,
+)
+from speedy.training.train import (
+    settings_for,
+    train,
+)
+
+
+def check_writable(option: str, path: Path) -> None:
+    with blame(f"{option} {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError("a file cannot be written there")
+
+
+def _checkpoint_path(args: argparse.Namespace, seed: int) -> Path:
+    return args.save.with_stem(f"{args.save.stem}-seed{seed}") if args.runs > 1 else args.save
+
+
+def _check_replaceable(path: Path, results: Path | None) -> None:
+    """--save replaces only a checkpoint. Other files are known by content, under any name."""
+    with blame(f"--save {path}"):
+        real = path.resolve()
+        names = {path.name.lower(), real.name.lower()}
+        # These may not be there yet.
+        reserved = names & {"results.jsonl", "results.jsonl.lock", "study.db"}
+        taken = bool(reserved) or (results is not None and real in results.resolve().parents)
+        if not taken and real.exists() and not (real.is_file() and real.stat().st_size == 0):
+            try:
+                taken = not (real.is_file() and _read_checkpoint(real))
+            except BadInput:
+                taken = True
+    if taken:
+        raise BadInput(f"--save {path} would replace what is not a checkpoint; choose another name")
+
+
+def _check_outputs(args: argparse.Namespace, results: Path | None, seeds: range) -> None:
+    """Now, and not after the training."""
+    if results:
+        check_writable("--out", results)
+    if args.save:
+        check_writable("--save", args.save)
+        with blame(f"--save {args.save}"):
+            numbers = (re.findall(r"-seed(\d+)", name) for name in os.listdir(args.save.parent))
+            existing = {int(n) for found in numbers for n in found if int(n) in seeds}
+        for seed in {seeds[-1], *existing}:  # the last has the longest name
+            _check_replaceable(_checkpoint_path(args, seed), results)
+
+
+def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[Any], Data]:
+    """The stored runs of these settings, and the data as they had it split."""
+
+    def but_for_seed(h: Hyp, precision: str) -> str:
+        return identity("", stored_settings(h), precision, seed=0)
+
+    runs = [run for run in read_results(results, runs_only=True) if not run["custom"]]
+    runs = [r for r in runs if but_for_seed(r["hyp"], r["precision"]) == but_for_seed(h, precision)]
+    for form in _readings(data) if runs else ():
+        wanted = _data_id(form, h)
+        if found := [run for run in runs if _stored_data_id(run) == wanted]:
+            return found, form
+    return [], data
+
+
+_OLD_SPLIT = (
+    "The stored runs have an older reading of this set: copies of an image may be on both sides of "
+    "its split, or 16-bit images dim. Further runs keep that split; a new --out mends it."
+)
+
+
+def _resume(
+    args: argparse.Namespace, data: Data, overrides: Hyp, seeds: range
+) -> tuple[dict[int, Any], Data]:
+    """By seed, the runs that are not to be made again; and the data for the rest."""
+    h, results = settings_for(data, args.recipe, overrides), args.out / "results.jsonl"
+    found, stored = _finished(results, data, h, choose_device(args.device, args.precision)[1])
+    # Of two runs of one seed, this code's comes last, and counts.
+    found.sort(key=lambda run: run["source_hash"] == source_hash())
+    done = {run["seed"]: run for run in found if run["seed"] in seeds}
+    print(f"Resuming: {len(done)} of {args.runs} runs are in {results} already.")
+    if stale := _by_other_code(done.values()):
+        say(f"{stale}. They are kept; use a new --out to measure this one.")
+    if done and stored is not data:
+        say(_OLD_SPLIT)
+    unsaved = [seed for seed in sorted(done) if args.save and not _holds(args, done[seed])]
+    if unsaved:
+        problem = f"No checkpoint is written for the resumed seeds {', '.join(map(str, unsaved))}"
+        say(f"{problem}; to get one, train that seed again without --resume.")
+    return done, stored if done else data
+
+
+def _holds(args: argparse.Namespace, record: dict[str, Any]) -> bool:
+    """Whether --save has this very run's checkpoint already."""
+    with contextlib.suppress(BadInput):
+        saved = _read_checkpoint(_checkpoint_path(args, record["seed"]))
+        return json.loads(_result_line(saved["record"])) == record
+    return False
+
+
+def _by_other_code(records: Iterable[dict[str, Any]]) -> str | None:
+    count = sum(record["source_hash"] != source_hash() for record in records)
+    return f"{count} of these runs are from before the script was edited" if count else None
+
+
+def _keep(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> None:
+    """The result line and the checkpoint. If one cannot be written, the other still is."""
+    try:
+        if args.out:
+            append_result(args.out / "results.jsonl", record)
+    except OSError as error:
+        print(_result_line(record))
+        problem = f"cannot write to {args.out} ({error.strerror})"
+        raise OSError(f"{problem}; make room, and add the line above to its results") from error
+    finally:
+        if args.save:
+            save_checkpoint(_checkpoint_path(args, record["seed"]), net, record)
+
+
+def battery(args: argparse.Namespace, overrides: Hyp) -> None:
+    """Train on each seed, and keep each result as soon as it exists."""
+    seeds = range(args.seed, args.seed + args.runs)
+    _check_outputs(args, args.out and args.out / "results.jsonl", seeds)
+    started = time.perf_counter()
+    start_from = getattr(args, "start_from", None)
+    levels = _stored_levels(_read_checkpoint(start_from)) if start_from else None
+    data = load_data(args.data, args.image_size, levels)
+    options = {key: getattr(args, key) for key in ("device", "precision", "compile", "eval_every")}
+    options["start_from"] = start_from
+    options["load_seconds"] = time.perf_counter() - started
+    done, data = _resume(args, data, overrides, seeds) if args.resume else ({}, data)
+    for seed in (seed for seed in seeds if seed not in done):
+        net, done[seed] = train(data, args.recipe, seed=seed, **options, **overrides)
+        options["load_seconds"] = 0
+        if __name__ == "__main__":  # a notebook or `python -i` can then look at them
+            globals().update(net=net, record=done[seed])
+        _keep(args, net, done[seed])
+    if args.runs > 1:
+        print(summary([record["accuracy"] for record in done.values()], args.recipe))
+        if stale := _by_other_code(done.values()):
+            print(f"{stale}.")

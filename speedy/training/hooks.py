@@ -1,0 +1,200 @@
+# ---- A run with a callback, or with pieces of one's own. Any other run pays nothing for them -----
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from speedy.data.errors import BadInput
+from speedy.recipe.data import Scale
+from speedy.recipe.loop import loss_of, losses_of
+from speedy.speed.run import (
+    Run,
+)
+from speedy.speed.swaps import (
+    _swapped,
+)
+
+
+class _Batch(NamedTuple):
+    ids: Tensor  # (B,) rows of the training set as the caller gave it
+    logits: Tensor  # (B, classes) of the augmented images, before the update
+    losses: Tensor  # (B,)
+
+
+def _watched_loss(losses: Any, *batch: Any) -> tuple[Any, list[Tensor]]:
+    """What `loss_of` returns, and the logits and losses that it had on the way."""
+    seen = []
+
+    def watch(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+        each = losses(logits, targets, smoothing)
+        seen.extend([logits.detach(), each.detach()])
+        return each
+
+    return loss_of(*batch, losses=watch), seen  # type: ignore[misc]
+
+
+class _HookedRun(Run):
+    """`own` has the caller's pieces, by their names in `train`."""
+
+    def __init__(
+        self, *usual: Any, own: dict[str, Any], callback: Any, rows: Tensor, scale: Any
+    ) -> None:
+        self.own, self.stopped = own, False
+        self._callback, self._stored_scale = callback, scale
+        self._seen: list[Tensor] = []  # changed in place, since the warm-up's copies share it
+        self._need_closure: set[type] = set()
+        self._schedulers: list[Any] = []
+        super().__init__(*usual)
+        self._rows = rows.to(self.device)
+        if "rate" in own:
+            steps = self.schedule.steps
+            vars(self.schedule)["rate"] = lambda step: float(own["rate"](step / steps))
+        if any("initial_lr" in group for group in self.groups):  # a scheduler leaves that mark
+            if "rate" in own or not (callback or self._schedulers):
+                way_out = "return it beside its optimizer, or else give only rate="
+                raise BadInput(f"make_optimizer's scheduler would have no effect; {way_out}")
+            own["rate"] = own["make_optimizer"]
+
+    # What a callback can use.
+
+    @property
+    def batch(self) -> _Batch:
+        """The step just taken, on the device. Later steps do not overwrite it."""
+        if not self._last:
+            raise BadInput("run.batch needs the stock loss_of; give yours to train as loss=")
+        return _Batch(self._rows[self._ids], *self._last)
+
+    @property
+    def loss(self) -> Tensor:
+        return self._totals[0] / len(self._ids)
+
+    def stop(self) -> None:
+        """End the run after this step. `train` still scores the net, and returns it."""
+        self.stopped = self.step < self.schedule.steps
+
+    def after_step(self) -> None:
+        before = [(group, group["lr"]) for group in self.groups]
+        if self._callback:
+            self._callback(self)
+        for group, rate in before:
+            if group["lr"] is not rate and "initial_lr" not in group:
+                group["initial_lr"] = group["peak"]  # it is the callback's from here on
+        if any("initial_lr" in group for group in self.groups) and "rate" not in self.own:
+            self.own["callback"] = self._callback
+        for scheduler in self._schedulers if self.step < self.schedule.steps else ():
+            scheduler.step()
+
+    # Where the pieces go in.
+
+    def _make_optimizers(self, fused: bool) -> None:
+        def without_schedulers(net: nn.Module) -> list[Any]:
+            made = self.own["make_optimizer"](net)
+            made = [made] if hasattr(made, "step") else list(made)
+            self._schedulers = [part for part in made if not hasattr(part, "param_groups")]
+            return [part for part in made if hasattr(part, "param_groups")]
+
+        factory = without_schedulers if "make_optimizer" in self.own else self.make_optimizer
+        with _swapped([(vars(self), "make_optimizer", factory)]):
+            super()._make_optimizers(fused)
+
+    def set_rates(self) -> None:
+        ours = [group for group in self.groups if "initial_lr" not in group]
+        with _swapped([(vars(self), "groups", ours)]):
+            super().set_rates()
+
+    def start(self, seed: int) -> None:
+        super().start(seed)
+        if self._stored_scale:  # a trained net expects the scaling that it was trained with
+            self.scale = Scale(*torch.tensor(self._stored_scale, device=self.device))
+            self.loader.scale = self.scale
+        vars(self.loader)["batches"] = functools.partial(self._batches, self.loader.batches)
+
+    def _batches(self, stock: Any, *plan: Any) -> Iterator[tuple[Tensor, ...]]:
+        for self._ids, *batch in stock(*plan):
+            changed = self.own["augment"](*batch) if "augment" in self.own else batch
+            parts = changed if isinstance(changed, tuple | list) else [changed]
+            if [np.shape(part) for part in parts] != [part.shape for part in batch]:
+                raise BadInput("augment must return (images, targets), in the shapes that it got")
+            yield self._ids, *changed
+
+    def _own_losses(self, logits: Tensor, targets: Tensor, _smoothing: float) -> Tensor:
+        losses = self.own["loss"](logits, targets)
+        if losses.shape != logits.shape[:1]:
+            raise BadInput('loss must return one number for each image; use reduction="none"')
+        return losses
+
+    def use(self, compiled: bool, graphed: bool = False) -> None:
+        super().use(compiled, graphed)
+        if "losses" not in inspect.signature(loss_of).parameters:  # a notebook may redefine it
+            if "loss" in self.own:
+                raise BadInput("loss= needs the stock loss_of; use one or the other")
+            return
+        watched = torch.compile(_watched_loss, dynamic=False) if compiled else _watched_loss
+        losses = self._own_losses if "loss" in self.own else losses_of
+
+        def keeping_what_it_saw(*batch: Any) -> Any:
+            outcome, self._seen[:] = watched(losses, *batch)
+            return outcome
+
+        vars(self)["loss_of"] = keeping_what_it_saw
+
+    def _needs_python(self) -> bool:
+        return "loss" in self.own or super()._needs_python()
+
+    def learn(self, images: Tensor, targets: Tensor) -> Any:
+        self._totals, error, *self._last = super().learn(images, targets)
+        return self._totals, error
+
+    def _tuned_step(self, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+        """The logits and losses are among its outputs, so a graph's replay gives them too."""
+        self._seen.clear()
+        if not self.make_optimizer:
+            return *super()._tuned_step(images, targets), *self._seen
+        outputs = *self._gradients(images, targets), *self._seen
+        for optimizer in self.optimizers:
+            self._update(optimizer, functools.partial(self._closure, images, targets))
+        return outputs
+
+    def _gradients(self, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+        with _swapped([(vars(self), "optimizers", [])]):
+            return super()._tuned_step(images, targets)
+
+    def _update(self, optimizer: Any, closure: Callable[[], Tensor]) -> None:
+        """Only an optimizer that fails without a closure gets one: any other would run it too."""
+        if type(optimizer) not in self._need_closure:
+            try:
+                return optimizer.step()
+            except (TypeError, AssertionError, RuntimeError, ValueError):
+                if self.step or "closure" not in inspect.signature(optimizer.step).parameters:
+                    raise
+                self._need_closure.add(type(optimizer))  # the warm-up's first step finds out
+        optimizer.step(closure)
+
+    @torch.enable_grad()
+    def _closure(self, images: Tensor, targets: Tensor) -> Tensor:
+        """The loss and gradients at weights that are on trial, so BatchNorm's statistics stay."""
+        kept = [(buffer, buffer.clone()) for buffer in self.net.buffers()]
+        (loss, _), _ = self._gradients(images, targets)
+        for buffer, value in kept:
+            buffer.copy_(value)
+        for weight in self.net.parameters():
+            if weight.grad is not None:
+                weight.grad = weight.grad.contiguous()  # L-BFGS takes a flat view
+        return loss * (self.h["loss_scale"] or self.h["batch_size"]) / len(images)
+
+
+def _name_of(piece: Any) -> str:
+    """A function's name and a hash of its text, so that the report can tell two apart."""
+    name = getattr(piece, "__name__", type(piece).__name__)
+    with contextlib.suppress(OSError, TypeError):
+        name += " " + hashlib.sha256(inspect.getsource(piece).encode()).hexdigest()[:8]
+    return name

@@ -17,7 +17,8 @@ faster. Part 3 gets data in and results out. Each part works with all below it c
 """
 
 # PART 1. THE RECIPE ===============================================================================
-# It ends with the loop, `Loop.epoch`. Skip what is marked [fast] to read `speedy` alone.
+# All three recipes, leading up to the loop, `RecipeLoop.epoch`. What is marked [fast] is not in
+# `speedy`. To read one recipe alone, open the project's reference/speedy.py or reference/fast.py.
 # `speedy` is the recipe of hlb-CIFAR10 v0.5.0 (tysam-code). `fast` builds on airbench (Keller
 # Jordan) and on the hiverge and Fulcrum speedruns. All descend from David Page's cifar10-fast.
 
@@ -152,6 +153,7 @@ RECIPES["95"] = RECIPES["fast"] | {  # the same pieces, in a wider net and a lon
     "cutmix_epochs": 22.5,  # the whole run: hard examples come round in most epochs
     "muon_lr": 0.19,  # between two rates that validation could not tell apart
 }
+TARGETS = {"speedy": 0.94, "fast": 0.94, "95": 0.95}  # the accuracy that each recipe aims at
 
 # ---- Data ----------------------------------------------------------------------------------------
 
@@ -202,6 +204,11 @@ def span(starts: Tensor, length: int, size: int) -> Tensor:
     return (offset >= 0) & (offset < length)
 
 
+def _cutmix(source: Tensor, targets: Tensor, square: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """The square, and its share of the label, come from the image before."""
+    return torch.where(square, source.roll(1, 0), source), targets.lerp(targets.roll(1, 0), share)
+
+
 def hard_examples(error: Tensor, count: int, rng: torch.Generator | None) -> Tensor:
     """[fast] Draw `count` images without replacement, each in proportion to its last error.
 
@@ -231,9 +238,10 @@ class Loader:
 
     def draw(self, count: int, hard: bool) -> Tensor:
         """Which images an epoch sees, in a random order."""
-        among = count if hard else len(self.error)
-        order = torch.randperm(among, device=self.device, generator=self.rng)
-        return hard_examples(self.error, count, self.rng)[order] if hard else order[:count]
+        if hard:
+            order = torch.randperm(count, device=self.device, generator=self.rng)
+            return hard_examples(self.error, count, self.rng)[order]
+        return torch.randperm(len(self.error), device=self.device, generator=self.rng)[:count]
 
     def flips(self, ids: Tensor) -> Tensor:
         if not self.h["alternate_mirror"]:
@@ -241,29 +249,45 @@ class Loader:
         self.flipped[ids] = ~self.flipped[ids]  # [fast] two showings are sure to cover both sides
         return self.flipped[ids]
 
+    def _crop(self, count: int, size: int) -> Tensor:
+        """A random shift along one side: (count, size) places to take that side's pixels from."""
+        reach = min(self.h["translate"], min(self.data.train_images.shape[2:]) - 1)
+        return crop_coordinates(self.integers(-reach, reach, count), size)
+
+    def _mirror(self, ids: Tensor, cols: Tensor) -> Tensor:
+        """An image is flipped by reading its columns backwards."""
+        return torch.where(self.flips(ids)[:, None], cols.flip(1), cols)
+
+    def _square(self, count: int, side: int, size: int) -> Tensor:
+        """Where CutMix's squares lie along one side: (count, size), true inside them."""
+        return span(self.integers(0, size - side, count), side, size)
+
+    def _colour(self, count: int) -> tuple[Tensor, Tensor]:
+        """Scaling, [fast] contrast and brightness, as one gain and one offset: (count, 1, 1, C)."""
+        gain = (1 + self.uniform(self.h["contrast"], count)) / self.scale.std
+        brighter = self.uniform(self.h["brightness"], count) * self.scale.std
+        return gain, (brighter - self.scale.mean) * gain
+
     def batches(self, ids: Tensor, batch: int, cutmix: int) -> Iterator[tuple[Tensor, ...]]:
         """Yield ids (B,), scaled fp32 images (B, C, H, W) and soft labels (B, classes)."""
-        h, n, (height, width) = self.h, len(ids), self.data.train_images.shape[2:]
-        reach, side = (min(pixels, height - 1, width - 1) for pixels in (h["translate"], cutmix))
-        rows = crop_coordinates(self.integers(-reach, reach, n), height)  # (n, H)
-        cols = crop_coordinates(self.integers(-reach, reach, n), width)  # (n, W)
-        if h["mirror"]:
-            cols = torch.where(self.flips(ids)[:, None], cols.flip(1), cols)
+        n = len(ids)
+        height, width = self.data.train_images.shape[2:]
+        rows, cols = self._crop(n, height), self._crop(n, width)
+        if self.h["mirror"]:
+            cols = self._mirror(ids, cols)
         rows = (ids[:, None] * height + rows) * width  # where each row starts in `self.pixels`
-        cut_rows = span(self.integers(0, height - side, n), side, height)
-        cut_cols = span(self.integers(0, width - side, n), side, width)
-        # Scaling, brightness and contrast are together one multiply-add: (n, 1, 1, C) each.
-        gain = (1 + self.uniform(h["contrast"], n)) / self.scale.std
-        offset = (self.uniform(h["brightness"], n) * self.scale.std - self.scale.mean) * gain
+        side = min(cutmix, height - 1, width - 1)
+        cut_rows, cut_cols = self._square(n, side, height), self._square(n, side, width)
+        gain, offset = self._colour(n)
         labels = self.data.train_labels[ids]
 
-        for b in (slice(start, start + batch) for start in range(0, n, batch)):
-            source = rows[b, :, None] + cols[b, None, :]  # (B, H, W)
+        for start in range(0, n, batch):
+            b = slice(start, start + batch)
+            source = rows[b, :, None] + cols[b, None, :]  # (B, H, W) places in `self.pixels`
             targets = F.one_hot(labels[b], len(self.data.classes)).float()
-            if side:  # CutMix: the square, and its share of the label, come from the image before
+            if side:
                 square = cut_rows[b, :, None] & cut_cols[b, None, :]
-                source = torch.where(square, source.roll(1, 0), source)
-                targets = targets.lerp(targets.roll(1, 0), side**2 / (height * width))
+                source, targets = _cutmix(source, targets, square, side**2 / (height * width))
             images = torch.addcmul(offset[b], self.pixels[source], gain[b])  # (B, H, W, C)
             yield ids[b], images.permute(0, 3, 1, 2), targets
 
@@ -272,10 +296,7 @@ def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
     """[fast] Progressive resizing: coarse shapes come first, and small images show them."""
     if images.shape[2:] == size:
         return images
-    # CUDA resizes in parallel only from 16 channels up, so treat the batch as one deep image.
-    deep = images.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
-    small = F.interpolate(deep, size, mode="bilinear")  # (1, B * C, h, w)
-    return small.view(*images.shape[:2], *size).contiguous(memory_format=torch.channels_last)
+    return F.interpolate(images, size, mode="bilinear")
 
 
 # ---- The network ---------------------------------------------------------------------------------
@@ -287,7 +308,7 @@ def memory_format(h: Hyp) -> torch.memory_format:
 
 def _autocast(x: Tensor, on: bool = True) -> contextlib.AbstractContextManager[Any]:
     """Half-precision `x` turns autocast on. Weights stay fp32, so that small updates count."""
-    if x.is_meta or (on and x.dtype.itemsize > 2):
+    if (on and x.dtype.itemsize > 2) or not torch.amp.is_autocast_available(x.device.type):
         return contextlib.nullcontext()
     return torch.autocast(x.device.type, x.dtype, enabled=on, cache_enabled=False)
 
@@ -450,11 +471,6 @@ def forward(net: nn.Module, x: Tensor) -> Tensor:
         return net(x).to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _having(net: nn.Module, method: str) -> list[Any]:
-    """The modules with this method, however deep in a model of yours they are wrapped."""
-    return [module for module in net.modules() if hasattr(module, method)]
-
-
 # ---- The schedule --------------------------------------------------------------------------------
 
 
@@ -518,24 +534,13 @@ def orthogonalise(x: Tensor, dtype: torch.dtype) -> Tensor:
 
     Three Newton-Schulz steps do it roughly, which is enough, and with matrix products alone.
     """
+    a, b, c = 3.4576, -4.7391, 2.0843  # a step turns a singular value s into as + bs^3 + cs^5
     x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)  # now small enough for fp16
     for _ in range(3):
         gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.7391, alpha=2.0843), x, beta=3.4576)
+        mix = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b * gram + c * gram @ gram
+        x = torch.baddbmm(x, mix, x, beta=a)  # a * x + mix @ x
     return x
-
-
-def _orthogonalise_filters(updates: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """[fast] All in one stack, a row for each filter. Padding with zeros changes no result."""
-    banks = [update.movedim(1, -1) for update in updates]  # (filters, 3, 3, C), as they are stored
-    rows, columns = max(map(len, banks)), max(bank[0].numel() for bank in banks)
-    stack = banks[0].new_zeros(len(banks), rows, columns)
-
-    def slots(stack: Tensor) -> list[Tensor]:
-        return [stack[i, : len(b), : b[0].numel()].view(b.shape) for i, b in enumerate(banks)]
-
-    torch._foreach_copy_(slots(stack), banks)
-    return [slot.movedim(-1, 1) for slot in slots(orthogonalise(stack, dtype).to(stack.dtype))]
 
 
 def muon_update(
@@ -547,15 +552,12 @@ def muon_update(
     decay: float,
     dtype: torch.dtype,
 ) -> None:
-    torch._foreach_mul_(velocities, momentum)
-    torch._foreach_add_(velocities, grads)
-    updates = torch._foreach_add(grads, velocities, alpha=momentum)  # Nesterov
-    widest = max(map(len, weights))
-    for wide in {len(w) == widest for w in weights}:  # two stacks, so that little is padding
-        alike = [i for i, w in enumerate(weights) if (len(w) == widest) == wide]
-        steps = _orthogonalise_filters([updates[i] for i in alike], dtype)
-        torch._foreach_sub_([weights[i] for i in alike], torch._foreach_mul(steps, rate))
-    torch._foreach_mul_(weights, 1 - rate * decay)
+    for weight, grad, velocity in zip(weights, grads, velocities, strict=True):
+        velocity.mul_(momentum).add_(grad)
+        update = grad + momentum * velocity  # Nesterov
+        update = orthogonalise(update.flatten(1)[None], dtype)  # a row for each filter
+        weight -= rate * update.view(weight.shape).to(weight.dtype)
+        weight *= 1 - rate * decay
 
 
 class Muon(Optimizer):
@@ -563,7 +565,8 @@ class Muon(Optimizer):
 
     def __init__(self, weights: Iterable[Tensor], dtype: torch.dtype, **defaults: float) -> None:
         super().__init__(weights, defaults)
-        self.dtype, self.update, self.rescaled_at = dtype, muon_update, 0
+        self.dtype, self.rescaled_at = dtype, 0
+        self.update = muon_update  # Part 2 has a faster one
         self.weights = self.param_groups[0]["params"]
         for weight in self.weights:
             self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
@@ -584,19 +587,36 @@ class Muon(Optimizer):
                 weight.mul_(math.sqrt(len(weight)) / weight.norm())
 
 
+def _parameters_by_role(net: nn.Module, h: Hyp) -> dict[str, list[Tensor]]:
+    """Mostly by shape, so that a layer that you add finds its place."""
+    stems = [layer for layer in net.modules() if hasattr(layer, "fit_whitening")]
+    in_a_stem = {p for stem in stems for p in stem.parameters(recurse=False)}
+    roles: dict[str, list[Tensor]] = {}
+    for p in net.parameters():
+        if not p.requires_grad:
+            continue
+        if p.ndim == 4 and h["muon"]:
+            role = "filters"
+        elif p.ndim > 1:
+            role = "weights"
+        elif p in in_a_stem:
+            role = "stem.bias"
+        else:
+            role = "biases"
+        roles.setdefault(role, []).append(p)
+    return roles
+
+
 def make_optimizers(net: nn.Module, h: Hyp, dtype: torch.dtype, fused: bool) -> list[Optimizer]:
     """SGD, with Muon beside it if asked. CUDA graphs need `fused`: its rate is on the device."""
     shrink = h["weight_decay"] * h["batch_size"]
-    resting = {p for stem in _having(net, "fit_whitening") for p in stem.parameters(recurse=False)}
-    members: dict[str, list[Tensor]] = {}
-    for p in (p for p in net.parameters() if p.requires_grad):
-        kind = "muon" if h["muon"] and p.ndim == 4 else "weights" if p.ndim > 1 else "biases"
-        members.setdefault("stem.bias" if p in resting and p.ndim == 1 else kind, []).append(p)
-    filters, groups = members.pop("muon", []), []
-    for name, params in members.items():
-        rate = h["lr"] if name == "weights" else h["bias_lr"]
-        # PyTorch multiplies the decay by the rate; dividing first makes all shrink equally fast.
-        groups.append({"name": name, "params": params, "lr": rate, "weight_decay": shrink / rate})
+    # PyTorch multiplies the decay by the rate; dividing first makes all shrink equally fast.
+    weights = {"lr": h["lr"], "weight_decay": shrink / h["lr"]}
+    biases = {"lr": h["bias_lr"], "weight_decay": shrink / h["bias_lr"]}
+    options = {"weights": weights, "biases": biases, "stem.bias": biases | {"settles": True}}
+    roles = _parameters_by_role(net, h)
+    filters = roles.pop("filters", [])
+    groups = [{"name": role, "params": params, **options[role]} for role, params in roles.items()]
     sgd = torch.optim.SGD(
         groups, momentum=h["momentum"], nesterov=h["momentum"] > 0, foreach=not fused, fused=fused
     )
@@ -677,30 +697,21 @@ def loss_of(
     return loss, (logits.argmax(1) == targets.argmax(1)).sum(), 1 - (belief / enough).clamp(max=1)
 
 
-class Loop:
+class RecipeLoop:
     """One run: `start` it, go through `epoch()` for each epoch of the schedule, then `test` it."""
 
-    def __init__(
-        self, net: nn.Module, data: Data, h: Hyp, dtype: torch.dtype, make_optimizer: Any = None
-    ) -> None:
+    def __init__(self, net: nn.Module, data: Data, h: Hyp, dtype: torch.dtype) -> None:
         self.data, self.dtype, self.device = data, dtype, data.train_images.device
         self.schedule = Schedule(h, data.train_images.shape)
         self.h = h | {"batch_size": self.schedule.batch}
-        if _having(net, "initialize_parameters"):  # lazy layers take their shapes from a first pass
-            net.to(self.device).eval()(torch.zeros_like(data.train_images[:2], dtype=torch.float32))
-        self.net = net.to(self.device, memory_format=memory_format(h)).train()  # type: ignore[call-overload]
+        self.net: Any = net.to(self.device).to(memory_format=memory_format(h)).train()
         self.loss_of = loss_of  # Part 2 may compile it
-        self.make_optimizer = make_optimizer
         self._make_optimizers(fused=False)
         self.ema = LookaheadEMA(net)
         self.step = 0
 
     def _make_optimizers(self, fused: bool) -> None:
-        if self.make_optimizer:
-            made = self.make_optimizer(self.net)  # one optimizer, or several
-            self.optimizers = [made] if hasattr(made, "step") else list(made)
-        else:
-            self.optimizers = make_optimizers(self.net, self.h, self.dtype, fused)
+        self.optimizers = self._new_optimizers(fused)
         self.muons = [o for o in self.optimizers if hasattr(o, "rescaled_at")]
         self.groups = [group for optimizer in self.optimizers for group in optimizer.param_groups]
         for group in self.groups:
@@ -712,8 +723,8 @@ class Loop:
         rng = torch.Generator(self.device).manual_seed(int(seed))
         self.scale = Scale.of(self.data.train_images)
         self.loader = Loader(self.data, self.h, self.scale, rng)
-        for stem in _having(self.net, "fit_whitening") if self.h["whiten"] else ():
-            stem.fit_whitening(self.data.train_images, self.scale, self.h)
+        if self.h["whiten"]:
+            self._whiten()
 
     def epoch(self) -> Iterator[None]:
         """THE LOOP: batch, step, average. It yields after each step, and never waits for a GPU."""
@@ -725,14 +736,15 @@ class Loop:
         drawn = loader.draw(schedule.per_epoch * batch, hard)[: steps * batch]
         self.totals = torch.zeros(2, device=self.device)  # the epoch's mean loss and accuracy
 
-        for ids, images, targets in loader.batches(drawn, batch, schedule.cutmix(epoch)):
+        for ids, images, targets in self._batches(drawn, batch, schedule.cutmix(epoch)):
             phase = schedule.phase(self.step)
             self.enter(phase)
             self.set_rates()
-            for muon in self.muons if h["muon_rescale"] else ():
-                muon.rescale(self.step)
+            if h["muon_rescale"]:
+                for muon in self.muons:
+                    muon.rescale(self.step)
 
-            images = resize(images, phase.size).to(self.dtype, memory_format=memory_format(h))
+            images = self._resize(images, phase.size).to(self.dtype, memory_format=memory_format(h))
             totals, error = self.learn(images, targets)
             self.totals.add_(totals, alpha=1 / (steps * batch))
             loader.error[ids] = error
@@ -746,31 +758,104 @@ class Loop:
 
     def learn(self, images: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """THE STEP: loss, backward, update. Gives (loss, right answers) and each image's error."""
-        for model in _having(self.net, "normalise_rows") if self.h["pnorm"] else ():
-            model.normalise_rows()
+        if self.h["pnorm"]:
+            self._normalise_rows()
         self.net.zero_grad()
         loss, right, error = self.loss_of(self.net, images, targets, self.h["label_smoothing"])
-        # A sum, not a mean: gradients of this size fit fp16 with no loss scaler.
-        (loss * ((self.h["loss_scale"] or self.h["batch_size"]) / len(images))).backward()
-        for optimizer in self.optimizers:
-            optimizer.step()
+        self._scaled(loss, len(images)).backward()
+        self._update()
         return torch.stack([loss.detach(), right.float()]), error.detach()
+
+    def _scaled(self, loss: Tensor, batch: int) -> Tensor:
+        """A sum, not a mean: gradients of this size fit fp16 with no loss scaler."""
+        return loss * ((self.h["loss_scale"] or self.h["batch_size"]) / batch)
 
     def enter(self, phase: Phase) -> None:
         if not self.net.training:  # it was evaluated since the last step
             self.net.train()
-        for stem in _having(self.net, "fit_whitening"):
-            stem.bias_learns = phase.bias_learns
+        self._let_bias_learn(phase.bias_learns)
 
     def set_rates(self) -> None:
-        for group in self.groups:
+        for group in self._scheduled_groups():
             share = self.schedule.rate(self.step)
-            if group.get("name") == "stem.bias":  # [fast] it settles at once, and then rests
+            if group.get("settles"):  # [fast] the stem's bias does so at once, and then rests
                 share = max(0, 1 - self.step / max(1, self.h["stem_bias_steps"]))
             group["lr"] = group["peak"] * share
 
     def test(self, **overrides: Any) -> tuple[Tensor, Tensor]:
         return evaluate(self.net, self.data.test_images, self.scale, self.h | overrides, self.dtype)
+
+    # The seams. Later classes override these, for more speed or for pieces of your own.
+
+    def _new_optimizers(self, fused: bool) -> list[Any]:
+        return make_optimizers(self.net, self.h, self.dtype, fused)
+
+    def _scheduled_groups(self) -> list[dict[str, Any]]:
+        return self.groups
+
+    def _update(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def _batches(self, ids: Tensor, batch: int, cutmix: int) -> Iterator[tuple[Tensor, ...]]:
+        return self.loader.batches(ids, batch, cutmix)
+
+    def _resize(self, images: Tensor, size: tuple[int, ...]) -> Tensor:
+        return resize(images, size)
+
+    def _whiten(self) -> None:
+        self.net.stem.fit_whitening(self.data.train_images, self.scale, self.h)
+
+    def _let_bias_learn(self, learns: bool) -> None:
+        self.net.stem.bias_learns = learns
+
+    def _normalise_rows(self) -> None:
+        self.net.normalise_rows()
+
+
+# ---- The recipe ends above. This fits its loop to any other model or optimizer -------------------
+
+
+def _having(net: nn.Module, method: str) -> list[Any]:
+    """The modules with this method, however deep in a model of yours they are wrapped."""
+    return [module for module in net.modules() if hasattr(module, method)]
+
+
+class Loop(RecipeLoop):
+    """`net` may be ours, hold ours, or have none of it. `make_optimizer(net)` replaces ours."""
+
+    def __init__(
+        self, net: nn.Module, data: Data, h: Hyp, dtype: torch.dtype, make_optimizer: Any = None
+    ) -> None:
+        if _having(net, "initialize_parameters"):  # lazy layers take their shapes from a first pass
+            blank = torch.zeros_like(data.train_images[:2], dtype=torch.float32)
+            net.to(blank.device).eval()(blank)
+        self.make_optimizer = make_optimizer
+        super().__init__(net, data, h, dtype)
+
+    def _new_optimizers(self, fused: bool) -> list[Any]:
+        if not self.make_optimizer:
+            return super()._new_optimizers(fused)
+        made = self.make_optimizer(self.net)  # one optimizer, or several
+        return [made] if hasattr(made, "step") else list(made)
+
+    def _make_optimizers(self, fused: bool) -> None:
+        super()._make_optimizers(fused)
+        for group in self.groups:
+            if group.get("name") == "stem.bias":  # released programs ask for it by this name alone
+                group.setdefault("settles", True)
+
+    def _whiten(self) -> None:
+        for stem in _having(self.net, "fit_whitening"):
+            stem.fit_whitening(self.data.train_images, self.scale, self.h)
+
+    def _let_bias_learn(self, learns: bool) -> None:
+        for stem in _having(self.net, "fit_whitening"):
+            stem.bias_learns = learns
+
+    def _normalise_rows(self) -> None:
+        for model in _having(self.net, "normalise_rows"):
+            model.normalise_rows()
 
 
 # PART 2. THE SPEED ================================================================================
@@ -805,6 +890,11 @@ def now(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
+
+
+def _close(ours: Iterable[Tensor], plain: Iterable[Tensor], share: float) -> bool:
+    pairs = ((a.double(), b.double()) for a, b in zip(ours, plain, strict=True))
+    return all((a - b).norm() <= share * b.norm() + 1e-9 for a, b in pairs)
 
 
 # ---- The max-pool --------------------------------------------------------------------------------
@@ -981,7 +1071,9 @@ def _hooked(*owners: Any) -> bool:
 def _swaps(net: nn.Module, tricks: set[str]) -> _Swaps:
     """Each trick goes only where the layers are still as it needs them, and nobody is watching."""
     swaps: _Swaps = []  # methods, not partials: torch 2.11 would recompile for each new partial
-    for module in () if _hooked(*net.modules()) else net.modules():
+    if _hooked(*net.modules()):
+        return swaps
+    for module in net.modules():
         conv, linear = getattr(module, "conv1", None), getattr(module, "projection", None)
         if type(module) is Group and getattr(module, "pool", None) is plain_pool:
             if "mask_pool" in tricks:
@@ -1008,11 +1100,6 @@ def _swapped(swaps: _Swaps) -> Iterator[None]:
         yield
 
 
-def _close(ours: Iterable[Tensor], plain: Iterable[Tensor], share: float) -> bool:
-    pairs = ((a.double(), b.double()) for a, b in zip(ours, plain, strict=True))
-    return all((a - b).norm() <= share * b.norm() + 1e-9 for a, b in pairs)
-
-
 def _check_swaps(net: nn.Module, tricks: set[str], images: Tensor, classes: int) -> None:
     """Types cannot show that a class was edited in place. Numbers can, in fp64 even a small one."""
     twin = copy.deepcopy(net).to(images.device).double()
@@ -1030,6 +1117,83 @@ def _check_swaps(net: nn.Module, tricks: set[str], images: Tensor, classes: int)
 
     if not _close(loss_and_gradients(_swaps(twin, tricks)), loss_and_gradients([]), 1e-6):
         raise ValueError("its loss or gradients differ from those of your edit")
+
+
+# ---- Muon in two stacks: 18 matrix products a step, where one weight at a time takes 54 ----------
+
+
+_STOCK_MUON_UPDATE = muon_update  # a notebook or a program may put another under that name
+
+
+def _orthogonalise_filters(updates: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """All in one stack, a row for each filter. Padding with zeros changes no result."""
+    banks = [update.movedim(1, -1) for update in updates]  # (filters, 3, 3, C), as they are stored
+    rows, columns = max(map(len, banks)), max(bank[0].numel() for bank in banks)
+    stack = banks[0].new_zeros(len(banks), rows, columns)
+
+    def slots(stack: Tensor) -> list[Tensor]:
+        return [stack[i, : len(b), : b[0].numel()].view(b.shape) for i, b in enumerate(banks)]
+
+    torch._foreach_copy_(slots(stack), banks)
+    return [slot.movedim(-1, 1) for slot in slots(orthogonalise(stack, dtype).to(stack.dtype))]
+
+
+def _stacks(weights: list[Tensor]) -> list[list[int]]:
+    """Which weights go together: the widest apart from the rest, so that little is padding."""
+    widest = max(map(len, weights))
+    narrow = [i for i, weight in enumerate(weights) if len(weight) < widest]
+    wide = [i for i, weight in enumerate(weights) if len(weight) == widest]
+    return [narrow, wide] if narrow else [wide]
+
+
+def _stacked_muon_update(
+    weights: list[Tensor],
+    grads: list[Tensor],
+    velocities: list[Tensor],
+    rate: Any,
+    momentum: float,
+    decay: float,
+    dtype: torch.dtype,
+) -> None:
+    """`muon_update`, with each operation on many weights at once."""
+    torch._foreach_mul_(velocities, momentum)
+    torch._foreach_add_(velocities, grads)
+    updates = torch._foreach_add(grads, velocities, alpha=momentum)
+    for alike in _stacks(weights):
+        steps = _orthogonalise_filters([updates[i] for i in alike], dtype)
+        torch._foreach_sub_([weights[i] for i in alike], torch._foreach_mul(steps, rate))
+    torch._foreach_mul_(weights, 1 - rate * decay)
+
+
+def _check_stacking(shapes: list[torch.Size], device: torch.device) -> None:
+    """One update of noise, in fp64, both ways."""
+    noise = [torch.randn(3, *shape, dtype=torch.float64, device=device) for shape in shapes]
+
+    def after(update: Any) -> list[Tensor]:
+        weights, grads, velocities = ([each[k].clone() for each in noise] for k in range(3))
+        update(weights, grads, velocities, 0.2, 0.6, 0.1, torch.float64)
+        return weights + velocities
+
+    if not _close(after(_stacked_muon_update), after(muon_update), 1e-9):
+        raise ValueError("its update differs from that of your edit")
+
+
+# ---- The batch as one deep image: CUDA resizes in parallel only from 16 channels up --------------
+
+
+_STOCK_RESIZE = resize  # a notebook or a program may put another under that name
+
+
+def _deep_resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
+    deep = images.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
+    small = resize(deep, size)  # (1, B * C, h, w)
+    return small.view(*images.shape[:2], *size).contiguous(memory_format=torch.channels_last)
+
+
+def _check_deep_resize(images: Tensor, size: tuple[int, ...]) -> None:
+    """An edit that treats each image or channel in its own way must see them apart."""
+    if not _close([_deep_resize(images, size)], [resize(images, size)], 1e-9):
+        raise ValueError("its images differ from those of your edit")
 
 
 # ---- CUDA graphs: Python needs longer to launch a small step than the GPU needs to run it --------
@@ -1104,6 +1268,8 @@ class Run(Loop):
         self.phases = Counter(map(self.schedule.phase, range(self.schedule.steps)))
         self.notes: list[str] = []  # fast paths that stepped aside
         self._tricks = self._choose_tricks()
+        self._stacks_muon = self._passes("Muon's stacking", self._try_stacking)
+        self._resizes_deep = self._passes("The deep resize", self._try_deep_resize)
         self.use(compiled=False)
 
     def _note(self, message: str) -> None:
@@ -1114,27 +1280,55 @@ class Run(Loop):
         tricks = {key for key in ("trim", "fold", "mask_pool") if self.h[key]}
         if self.device.type in ("cuda", "mps") and not self.h["trim_on_gpu"]:
             tricks.discard("trim")
-        if not _swaps(self.net, tricks):
-            return set()
-        where = "cpu" if self.device.type == "mps" else self.device  # Apple's GPUs have no fp64
+        if _swaps(self.net, tricks) and self._passes("The tuned net", self._try_swaps, tricks):
+            return tricks
+        return set()
+
+    def _passes(self, name: str, trial: Callable[..., None], *args: Any) -> bool:
+        """Whether a fast path equals Part 1's. `trial` gets a device that has fp64."""
         try:
-            for size in () if self.device.type == "meta" else {phase.size for phase in self.phases}:
-                shape = min(4, self.schedule.batch), self.data.train_images.shape[1], *size
-                images = torch.randn(shape, dtype=torch.float64, device=where)
-                _check_swaps(self.net, tricks, images, len(self.data.classes))
+            if self.device.type != "meta":  # that has no values to compare
+                trial(torch.device("cpu") if self.device.type == "mps" else self.device, *args)
         except Exception as error:
-            self._note(f"The tuned net is off ({brief(error)}); using Part 1's.")
-            return set()
-        return tricks
+            self._note(f"{name} is off ({brief(error)}); using Part 1's.")
+            return False
+        return True
+
+    def _few_images(self, size: Sequence[int], where: torch.device) -> Tensor:
+        shape = min(4, self.schedule.batch), self.data.train_images.shape[1], *size
+        return torch.randn(shape, dtype=torch.float64, device=where)
+
+    def _try_swaps(self, where: torch.device, tricks: set[str]) -> None:
+        for size in {phase.size for phase in self.phases}:
+            _check_swaps(self.net, tricks, self._few_images(size, where), len(self.data.classes))
+
+    def _try_stacking(self, where: torch.device) -> None:
+        if muon_update is _STOCK_MUON_UPDATE:
+            for muon in self.muons:
+                _check_stacking([weight.shape for weight in muon.param_groups[0]["params"]], where)
+
+    def _try_deep_resize(self, where: torch.device) -> None:
+        if resize is _STOCK_RESIZE:
+            for size in {phase.size for phase in self.phases} - {self.schedule.size}:
+                _check_deep_resize(self._few_images(self.schedule.size, where), size)
+
+    def _resize(self, images: Tensor, size: tuple[int, ...]) -> Tensor:
+        if self._resizes_deep and resize is _STOCK_RESIZE and images.shape[2:] != size:
+            return _deep_resize(images, size)
+        return super()._resize(images, size)
+
+    def _loss_function(self, fuse: Any) -> Any:
+        return fuse(loss_of)
 
     def use(self, compiled: bool, graphed: bool = False) -> None:
         """Make new optimizers, and choose between the eager step and the compiled one."""
         fuse: Any = functools.partial(torch.compile, dynamic=False) if compiled else lambda f: f
-        self.compiled, self.loss_of = compiled, fuse(loss_of)
+        self.compiled, self.loss_of = compiled, self._loss_function(fuse)
         self.graphs: dict[Phase, Callable[..., Any]] = {}
         self._make_optimizers(fused=compiled or graphed)
+        stacked = self._stacks_muon and muon_update is _STOCK_MUON_UPDATE
         for muon in self.muons:
-            muon.update = fuse(muon_update)
+            muon.update = fuse(_stacked_muon_update if stacked else muon_update)
         # A graph would freeze a rate that is a number, so in the step a tensor stands in for it.
         stock = (compiled or graphed) and not self._own_optimizer()
         groups = self.groups if stock else []
@@ -1176,11 +1370,7 @@ class Run(Loop):
         if self.device.type == "cuda" and "mask_pool" in self._tricks:
             self.notes += filter(None, [check_pool_kernel(self.device, self.dtype)])
         self._rehearse()
-        self._step_flops: dict[Phase, int] = {}
-        for phase, images, targets in self.noise():  # apart, as the counter splits some operations
-            with FlopCounterMode(display=False) as counter:
-                self.learn(images, targets)
-            self._step_flops[phase] = counter.get_total_flops()
+        self._step_flops = self._count_flops()
         self.flops = sum(self._step_flops[phase] * steps for phase, steps in self.phases.items())
         self.compile_seconds = 0.0
         if self.device.type == "cuda":  # after cuDNN's trials, and before the graphs take memory
@@ -1202,6 +1392,15 @@ class Run(Loop):
             group["lr"] = group["peak"]
         for muon in self.muons:
             muon.rescaled_at = 0
+
+    def _count_flops(self) -> dict[Phase, int]:
+        """In steps of their own, since the counter splits some operations into others."""
+        flops = {}
+        for phase, images, targets in self.noise():
+            with FlopCounterMode(display=False) as counter:
+                self.learn(images, targets)
+            flops[phase] = counter.get_total_flops()
+        return flops
 
     def _rehearse(self) -> None:
         """The real loop on a set of noise: its first step, and the last of each phase."""
@@ -1319,6 +1518,7 @@ from collections.abc import Collection
 from pathlib import Path, PurePath
 from typing import IO, NoReturn
 
+import mpmath
 import numpy as np
 from filelock import FileLock
 from numpy.lib import format as npy
@@ -1356,13 +1556,18 @@ def _on_a_screen() -> bool:
     return sys.stderr.isatty() or "ipykernel" in sys.modules
 
 
-def progress(label: str, done: float, total: float, started: float) -> None:
-    """A bar with the time remaining, on terminals and in notebooks only. Gone when done."""
+def progress(label: str, done: float, total: float, started: float, log: bool = False) -> None:
+    """A bar with the time left, on terminals and in notebooks; gone when done.
+
+    Other outputs get nothing, or with `log` a line.
+    """
+    share = done / max(total, 1)
+    left = f"{(time.perf_counter() - started) * (1 - share) / max(share, 1e-9):,.0f} s left"
     if _on_a_screen():
-        share = done / max(total, 1)
-        left = (time.perf_counter() - started) * (1 - share) / max(share, 1e-9)
-        bar = f"{label} [{'#' * int(30 * share):30}] {share:4.0%}, {left:.0f} s left"
+        bar = f"{label} [{'#' * int(24 * share):24}] {share:4.0%}, {left}"
         print(f"{bar if share < 1 else '':79}", end="\r", file=sys.stderr, flush=True)
+    elif log:
+        say(f"{label}, {left}")
 
 
 def counted(items: Collection[Any], label: str) -> Iterator[Any]:
@@ -1446,11 +1651,24 @@ def _noted(data: Data, **notes: Any) -> _Noted:
     return noted
 
 
-class _Selection(NamedTuple):
-    data: Data
+class Images(NamedTuple):
+    """Which images a run has. With its settings, precision and seed, this is its identity."""
+
+    data: Data  # what it trains and is scored on
     fingerprint: str
     trained: Tensor  # for each image of `data`, its row in the set as the caller gave it
     scored: Tensor
+    scored_by_content: Tensor  # the same rows, in an order that the files' order cannot change
+    given: Data  # the whole set, in the reading that this is of
+    note: str | None  # for the user, if that reading is an old one
+
+    @property
+    def id(self) -> list[Any]:
+        """The fingerprint is of bytes and numbers, so it takes the shape and the names as well."""
+        return [self.fingerprint, list(self.data.train_images.shape[1:]), list(self.data.classes)]
+
+    def are_those_of(self, record: dict[str, Any]) -> bool:
+        return self.id == [record.get(key) for key in ("data_hash", "image_shape", "classes")]
 
 
 def _fingerprint(keys: Sequence[tuple[bytes, bytes]]) -> str:
@@ -1475,6 +1693,12 @@ def _whole(data: Data) -> tuple[Tensor, Tensor]:
     return torch.cat(data[0:4:2]), torch.cat(data[1:4:2])
 
 
+_OLD_SPLIT = (
+    "The stored runs have an older reading of this set: copies of an image may be on both sides of "
+    "its split, or 16-bit images dim. Further runs keep that split; a new --out mends it."
+)
+
+
 def _as_version_1(data: Data) -> Data:
     """The set as the first release had it, for the runs that it stored."""
     data = _noted(data)
@@ -1484,12 +1708,6 @@ def _as_version_1(data: Data) -> Data:
     if data.rows:
         data = _with_a_tenth_held_out(*_whole(data), data.classes, data.name, version_1=True)
     return _noted(data, version_1=True, rows=None)
-
-
-def _readings(data: Data) -> Iterator[Data]:
-    """The ways that a stored run may have had the set. The old one is made only if asked for."""
-    yield data
-    yield _as_version_1(data)
 
 
 def _repeats(indices: Any, count: int) -> Tensor:
@@ -1503,7 +1721,9 @@ def _repeats(indices: Any, count: int) -> Tensor:
     return torch.from_numpy(rows.astype(np.int64)).bincount(minlength=count)
 
 
-def _select(data: Data, h: Hyp, indices: Any = None) -> _Selection:
+def identify(data: Data, h: Hyp, indices: Any = None, first_release: bool = False) -> Images:
+    """Which images a run with these settings has; or had, if the first release made it."""
+    data = _as_version_1(data) if first_release else data
     own_rows = torch.arange(len(data.train_labels)), torch.arange(len(data.test_labels))
     noted = _noted(data)
     train_rows, test_rows = noted.rows or own_rows
@@ -1517,23 +1737,32 @@ def _select(data: Data, h: Hyp, indices: Any = None) -> _Selection:
         raise BadInput(f"too few images to train and score; {way_out}, or lower --validation")
     if h["validation"] and len({key[0] for key in copies}) < len(copies):
         keys = [*keys, (b"copies together", b"")]  # the first release split this set otherwise
-    fingerprint = _fingerprint(keys) + _fingerprint(_keys(split.test_images, split.test_labels))
+    test_keys = _keys(split.test_images, split.test_labels)
     scored = (train_rows if h["validation"] else test_rows)[scored]
-    return _Selection(_noted(split, levels=noted.levels), fingerprint, train_rows[trained], scored)
+    return Images(
+        data=_noted(split, levels=noted.levels),
+        fingerprint=_fingerprint(keys) + _fingerprint(test_keys),
+        trained=train_rows[trained],
+        scored=scored,
+        scored_by_content=scored[_order(test_keys)],
+        given=data,
+        note=_OLD_SPLIT if first_release else None,
+    )
 
 
 def select(data: Data, h: Hyp) -> tuple[Data, str]:
     """What a run sees, and its fingerprint."""
-    return _select(data, h)[:2]
+    return identify(data, h)[:2]
 
 
-def _data_id(data: Data, h: Hyp) -> list[Any]:
-    """The fingerprint is of bytes and numbers, so it takes the shape and the names as well."""
-    return [select(data, h)[1], list(data.train_images.shape[1:]), list(data.classes)]
-
-
-def _stored_data_id(record: dict[str, Any]) -> list[Any]:
-    return [record.get(key) for key in ("data_hash", "image_shape", "classes")]
+def _runs_on(data: Data, h: Hyp, records: list[Any]) -> tuple[list[Any], Images | None]:
+    """The stored runs that had this set, and how. Its old reading is made only if it is needed."""
+    for first_release in (False, True):
+        with contextlib.suppress(BadInput):  # other data may be too small for the runs' split
+            images = identify(data, h, first_release=first_release)
+            if found := list(filter(images.are_those_of, records)):
+                return found, images
+    return [], None
 
 
 # ---- Data from arrays ----------------------------------------------------------------------------
@@ -1715,22 +1944,24 @@ def make_data(
 
 
 SPLITS = {"train": "train(ing)?", "test": "test(ing)?", "val": "val(id|idation)?"}
-_SPLIT_WORDS = {  # any whole word of a name, as in seg_train, TestSet or eval
-    "train": "train(ing)?(set)?",
-    "test": "test(ing)?(set)?|t10k",
-    "val": "(val(id|idation)?|eval(uation)?|dev)(set)?",
-}
+_RARER = {"test": ["t10k"], "val": ["eval(uation)?", "dev"]}  # these count only as whole words
 
 
 def _words(name: str) -> list[str]:
     return re.findall("t10k|[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+def _means(word: str, kind: str) -> bool:
+    """Any whole word of a name will do, as in seg_train, TestSet or eval."""
+    forms = "|".join([SPLITS[kind], *_RARER.get(kind, [])])
+    return bool(re.fullmatch(f"({forms})(set)?", word))
+
+
 @functools.lru_cache(maxsize=4096)
 def _split_of(path: str) -> str | None:
     """Which split it is, by the last name in `path` that has the words of just one."""
     for words in map(_words, reversed(path.split("/"))):
-        kinds = {k for k, form in _SPLIT_WORDS.items() for w in words if re.fullmatch(form, w)}
+        kinds = {kind for kind in SPLITS for word in words if _means(word, kind)}
         if len(kinds) == 1:
             return kinds.pop()
     return None
@@ -1838,6 +2069,34 @@ def list_files(path: Path, stack: contextlib.ExitStack) -> Files:
     return files
 
 
+# ---- NumPy's .npy files, which main.py and the package speedy_formats both read ------------------
+
+
+class _Array(NamedTuple):
+    """An array that is known by its header, and is read only once it is known to fit."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    load: Callable[[], Any]
+
+
+def _npy(opener: Callable[[], IO[bytes]]) -> _Array:
+    def load() -> Any:
+        with opener() as file:
+            return npy.read_array(file, allow_pickle=False)
+
+    with opener() as file:
+        old = npy.read_magic(file) == (1, 0)
+        read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+        shape, _, dtype = read_header(file)
+    return _Array(shape, dtype.itemsize, load)
+
+
+def _npy_files(files: dict[str, Any], read: Callable[[Any], _Array] = _npy) -> dict[str, _Array]:
+    """Of these names and their openers, the arrays, each under its name less the suffix."""
+    return {name[:-4]: read(opener) for name, opener in files.items() if name.endswith(".npy")}
+
+
 # ---- CIFAR's own files ---------------------------------------------------------------------------
 
 
@@ -1933,26 +2192,6 @@ def read_cifar(files: Files, folder: PurePath, layout: Any, size: Size) -> Data:
 # ---- Named arrays, as in an .npz -----------------------------------------------------------------
 
 
-class _Array(NamedTuple):
-    """An array that is known by its header, and is read only once it is known to fit."""
-
-    shape: tuple[int, ...]
-    itemsize: int
-    load: Callable[[], Any]
-
-
-def _npy(opener: Callable[[], IO[bytes]]) -> _Array:
-    def load() -> Any:
-        with opener() as file:
-            return npy.read_array(file, allow_pickle=False)
-
-    with opener() as file:
-        old = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-        shape, _, dtype = read_header(file)
-    return _Array(shape, dtype.itemsize, load)
-
-
 _ROLES = {
     "x": "x|data|images?|imgs?|inputs?|features",
     "y": "y|labels?|targets?",
@@ -2029,8 +2268,7 @@ def _from_arrays(
 
 
 def read_npz(files: Files, path: Path, size: Size, levels: Levels = None) -> Data:
-    members = {file: opener for file, opener in files.items() if file.suffix == ".npy"}
-    arrays = {_below(path, file.with_suffix("")): _npy(opener) for file, opener in members.items()}
+    arrays = _npy_files({_below(path, file): opener for file, opener in files.items()})
     return _from_arrays(arrays, str(path), size, levels)
 
 
@@ -2413,13 +2651,12 @@ class _Pace:
         seconds = max(time.monotonic() - self.since, 1e-3)
         rate = self.count / seconds
         left = max(0, total - have) / rate
-        line = (
-            f"{have / 1e6:.1f} of {total / 1e6:.1f} MB, {rate / 1e3:,.0f} kB/s, {left:,.0f} s left"
-        )
         pause = 0.2 if _on_a_screen() else 5 * TIMEOUT  # a log gets a line now and then
         if seconds > TIMEOUT / 6 and time.monotonic() > self.shown + pause:
             self.shown = time.monotonic()
-            print(f"{line:79}", end="\r" if _on_a_screen() else "\n", file=sys.stderr, flush=True)
+            label = f"{have / 1e6:.1f} of {total / 1e6:.1f} MB, {rate / 1e3:,.0f} kB/s"
+            started = time.perf_counter() - have / rate  # as if all of it had come at this rate
+            progress(label, have, max(total, have + 1), started, log=True)  # a total may be unknown
         if seconds > 2 * TIMEOUT:
             if rate < self.slowest and left > 2 * TIMEOUT:
                 raise _Crawling(f"it gives only {rate / 1e3:.0f} kB/s")
@@ -2512,21 +2749,27 @@ def _download_archive(md5s: dict[str, str], cache: Path) -> Path:
     return _download_first(zenodo, md5s, cache, patient=True)  # slow is better than dead
 
 
-def _find_cifar(classes: int, size: Size) -> Data:
-    """Use a copy that this script, torchvision or Keras left, or else download one."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "speedy-cifar")
+def _copy_of_cifar(classes: int, size: Size) -> Data | None:
+    """The first whole one that torchvision, Keras or a browser left in a usual place."""
     keras = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras", "datasets")
-    ours, md5s = cache / f"cifar-{classes}", ARCHIVES if classes == 10 else _ARCHIVES_100
     places = [Path(), Path("data"), Path(f"cifar{classes}"), Path.home() / "data", keras]
-    patterns = ["cifar-10-batches-*", *md5s] if classes == 10 else ["cifar-100-*"]
-    copies = (f for place in places for name in patterns for f in sorted(place.glob(name)))
-    for found in () if ours.exists() else copies:
+    patterns = ["cifar-10-batches-*", *ARCHIVES] if classes == 10 else ["cifar-100-*"]
+    for found in (f for place in places for name in patterns for f in sorted(place.glob(name))):
         try:
             data = read_path(found, size)
         except BadInput as error:
             say(f"Passing over a cached copy: {error}")
         else:
             return data._replace(name=f"{data.name} from {found}")
+    return None
+
+
+def _find_cifar(classes: int, size: Size) -> Data:
+    """Use this script's own copy, or another, or else download one."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "speedy-cifar")
+    ours, md5s = cache / f"cifar-{classes}", ARCHIVES if classes == 10 else _ARCHIVES_100
+    if not ours.exists() and (data := _copy_of_cifar(classes, size)):
+        return data
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(cache / "lock"):  # of several processes, one downloads and the rest wait
@@ -2791,6 +3034,14 @@ def _watched_loss(losses: Any, *batch: Any) -> tuple[Any, list[Tensor]]:
     return loss_of(*batch, losses=watch), seen  # type: ignore[misc]
 
 
+def _schedule_with(rate: Callable[[float], float], h: Hyp, shape: Sequence[int]) -> Schedule:
+    class OwnRate(Schedule):  # made here, so that it extends a notebook's latest `Schedule`
+        def rate(self, step: int) -> float:
+            return float(rate(step / self.steps))
+
+    return OwnRate(h, shape)
+
+
 class _HookedRun(Run):
     """`own` has the caller's pieces, by their names in `train`."""
 
@@ -2801,12 +3052,13 @@ class _HookedRun(Run):
         self._callback, self._stored_scale = callback, scale
         self._seen: list[Tensor] = []  # changed in place, since the warm-up's copies share it
         self._need_closure: set[type] = set()
+        self._on_trial = False  # inside a closure, where a step must update nothing
         self._schedulers: list[Any] = []
         super().__init__(*usual)
         self._rows = rows.to(self.device)
         if "rate" in own:
-            steps = self.schedule.steps
-            vars(self.schedule)["rate"] = lambda step: float(own["rate"](step / steps))
+            shape = self.data.train_images.shape
+            self.schedule = _schedule_with(own["rate"], self.schedule.h, shape)
         if any("initial_lr" in group for group in self.groups):  # a scheduler leaves that mark
             if "rate" in own or not (callback or self._schedulers):
                 way_out = "return it beside its optimizer, or else give only rate="
@@ -2839,39 +3091,31 @@ class _HookedRun(Run):
                 group["initial_lr"] = group["peak"]  # it is the callback's from here on
         if any("initial_lr" in group for group in self.groups) and "rate" not in self.own:
             self.own["callback"] = self._callback
-        for scheduler in self._schedulers if self.step < self.schedule.steps else ():
-            scheduler.step()
+        if self.step < self.schedule.steps:
+            for scheduler in self._schedulers:
+                scheduler.step()
 
     # Where the pieces go in.
 
-    def _make_optimizers(self, fused: bool) -> None:
-        def without_schedulers(net: nn.Module) -> list[Any]:
-            made = self.own["make_optimizer"](net)
-            made = [made] if hasattr(made, "step") else list(made)
-            self._schedulers = [part for part in made if not hasattr(part, "param_groups")]
-            return [part for part in made if hasattr(part, "param_groups")]
+    def _new_optimizers(self, fused: bool) -> list[Any]:
+        made = super()._new_optimizers(fused)
+        self._schedulers = [part for part in made if not hasattr(part, "param_groups")]
+        return [part for part in made if hasattr(part, "param_groups")]
 
-        factory = without_schedulers if "make_optimizer" in self.own else self.make_optimizer
-        with _swapped([(vars(self), "make_optimizer", factory)]):
-            super()._make_optimizers(fused)
-
-    def set_rates(self) -> None:
-        ours = [group for group in self.groups if "initial_lr" not in group]
-        with _swapped([(vars(self), "groups", ours)]):
-            super().set_rates()
+    def _scheduled_groups(self) -> list[dict[str, Any]]:
+        return [group for group in self.groups if "initial_lr" not in group]
 
     def start(self, seed: int) -> None:
         super().start(seed)
         if self._stored_scale:  # a trained net expects the scaling that it was trained with
             self.scale = Scale(*torch.tensor(self._stored_scale, device=self.device))
             self.loader.scale = self.scale
-        vars(self.loader)["batches"] = functools.partial(self._batches, self.loader.batches)
 
-    def _batches(self, stock: Any, *plan: Any) -> Iterator[tuple[Tensor, ...]]:
-        for self._ids, *batch in stock(*plan):
-            changed = self.own["augment"](*batch) if "augment" in self.own else batch
+    def _batches(self, ids: Tensor, batch: int, cutmix: int) -> Iterator[tuple[Tensor, ...]]:
+        for self._ids, *given in super()._batches(ids, batch, cutmix):
+            changed = self.own["augment"](*given) if "augment" in self.own else given
             parts = changed if isinstance(changed, tuple | list) else [changed]
-            if [np.shape(part) for part in parts] != [part.shape for part in batch]:
+            if [np.shape(part) for part in parts] != [part.shape for part in given]:
                 raise BadInput("augment must return (images, targets), in the shapes that it got")
             yield self._ids, *changed
 
@@ -2881,20 +3125,19 @@ class _HookedRun(Run):
             raise BadInput('loss must return one number for each image; use reduction="none"')
         return losses
 
-    def use(self, compiled: bool, graphed: bool = False) -> None:
-        super().use(compiled, graphed)
+    def _loss_function(self, fuse: Any) -> Any:
         if "losses" not in inspect.signature(loss_of).parameters:  # a notebook may redefine it
             if "loss" in self.own:
                 raise BadInput("loss= needs the stock loss_of; use one or the other")
-            return
-        watched = torch.compile(_watched_loss, dynamic=False) if compiled else _watched_loss
+            return super()._loss_function(fuse)
+        watched = fuse(_watched_loss)
         losses = self._own_losses if "loss" in self.own else losses_of
 
         def keeping_what_it_saw(*batch: Any) -> Any:
             outcome, self._seen[:] = watched(losses, *batch)
             return outcome
 
-        vars(self)["loss_of"] = keeping_what_it_saw
+        return keeping_what_it_saw
 
     def _needs_python(self) -> bool:
         return "loss" in self.own or super()._needs_python()
@@ -2906,18 +3149,17 @@ class _HookedRun(Run):
     def _tuned_step(self, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         """The logits and losses are among its outputs, so a graph's replay gives them too."""
         self._seen.clear()
+        self._inputs = images, targets  # for a closure
+        return *super()._tuned_step(images, targets), *self._seen
+
+    def _update(self) -> None:
         if not self.make_optimizer:
-            return *super()._tuned_step(images, targets), *self._seen
-        outputs = *self._gradients(images, targets), *self._seen
-        for optimizer in self.optimizers:
-            self._update(optimizer, functools.partial(self._closure, images, targets))
-        return outputs
+            super()._update()
+        elif not self._on_trial:
+            for optimizer in self.optimizers:
+                self._take_step(optimizer)
 
-    def _gradients(self, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-        with _swapped([(vars(self), "optimizers", [])]):
-            return super()._tuned_step(images, targets)
-
-    def _update(self, optimizer: Any, closure: Callable[[], Tensor]) -> None:
+    def _take_step(self, optimizer: Any) -> None:
         """Only an optimizer that fails without a closure gets one: any other would run it too."""
         if type(optimizer) not in self._need_closure:
             try:
@@ -2926,19 +3168,23 @@ class _HookedRun(Run):
                 if self.step or "closure" not in inspect.signature(optimizer.step).parameters:
                     raise
                 self._need_closure.add(type(optimizer))  # the warm-up's first step finds out
-        optimizer.step(closure)
+        optimizer.step(self._closure)
 
     @torch.enable_grad()
-    def _closure(self, images: Tensor, targets: Tensor) -> Tensor:
+    def _closure(self) -> Tensor:
         """The loss and gradients at weights that are on trial, so BatchNorm's statistics stay."""
         kept = [(buffer, buffer.clone()) for buffer in self.net.buffers()]
-        (loss, _), _ = self._gradients(images, targets)
+        seen, self._on_trial = list(self._seen), True
+        try:
+            (loss, _), _ = super(Run, self).learn(*self._inputs)  # the swaps are in place already
+        finally:
+            self._seen[:], self._on_trial = seen, False
         for buffer, value in kept:
             buffer.copy_(value)
         for weight in self.net.parameters():
             if weight.grad is not None:
                 weight.grad = weight.grad.contiguous()  # L-BFGS takes a flat view
-        return loss * (self.h["loss_scale"] or self.h["batch_size"]) / len(images)
+        return self._scaled(loss, len(self._inputs[0]))
 
 
 def _name_of(piece: Any) -> str:
@@ -2968,6 +3214,11 @@ def source_lines() -> list[str]:
 def source_hash() -> str | None:
     source = "".join(source_lines())
     return hashlib.sha256(source.encode()).hexdigest()[:16] if source else None
+
+
+def by_other_code(record: dict[str, Any]) -> bool:
+    """Whether a stored run was made before this script was edited, or by another version."""
+    return str(record.get("source_hash")) != str(source_hash())  # an .npz stores None as text
 
 
 def stored_settings(h: Hyp) -> Hyp:
@@ -3087,20 +3338,29 @@ def read_results(path: Path, runs_only: bool = False) -> list[dict[str, Any]]:
     return records
 
 
+def target(recipe: str) -> float:
+    """The accuracy that a recipe aims at. One of your own aims as high as the default does."""
+    return TARGETS.get(recipe, TARGETS["speedy"])
+
+
+def _student_quantile(freedom: int) -> float:
+    """The t such that Student's distribution has 95% of its mass between -t and t."""
+
+    def excess(t: Any) -> Any:
+        return mpmath.betainc(0.5, freedom / 2, 0, t**2 / (freedom + t**2), regularized=True) - 0.95
+
+    return float(mpmath.findroot(excess, (1.9, 13), solver="bisect", tol=1e-12))
+
+
 def summary(accuracies: Sequence[float], recipe: str = "speedy") -> str:
     """Their mean and its interval, and how many reach what the recipe aims at."""
     n, mean, deviation = len(accuracies), statistics.mean(accuracies), statistics.stdev(accuracies)
-    # torch has Student's density but not its quantiles: add up slices from 0 until they hold 47.5%.
-    t = torch.linspace(0, 20, 200_001, dtype=torch.float64)
-    area = torch.cumulative_trapezoid(torch.distributions.StudentT(n - 1).log_prob(t).exp(), t)
-    quantile = t[(area < 0.475).sum() + 1]
-    reach = float(quantile) * deviation / math.sqrt(n)
-    target = 0.95 if recipe == "95" else 0.94
-    passed = sum(accuracy >= target for accuracy in accuracies)
+    reach = _student_quantile(n - 1) * deviation / math.sqrt(n)
+    passed = sum(accuracy >= target(recipe) for accuracy in accuracies)
     return (
         f"{n} runs: mean {mean:.2%}, deviation {100 * deviation:.2f} points, "
         f"95% interval {mean - reach:.2%} to {mean + reach:.2%}; "
-        f"{passed} of {n} passed {target:.0%}"
+        f"{passed} of {n} passed {target(recipe):.0%}"
     )
 
 
@@ -3168,7 +3428,7 @@ def _load_weights(
 ) -> None:
     """Weights can fit a net and still be wrong for it, so say when other code made them."""
     own_model = "make_model" in record["own"] if "own" in record else record.get("custom")
-    edited = record.get("source_hash") != source_hash()
+    edited = by_other_code(record)
     names = {_bare(name): name for name in net.state_dict()}
     try:
         net.load_state_dict({names.get(_bare(k), k): tensor for k, tensor in weights.items()})
@@ -3499,7 +3759,7 @@ def train(
         with clocks.on("setup"):
             data = _as_data(data, _stored_levels(saved))
             h = settings_for(data, recipe, overrides)
-            data, fingerprint, trained, scored = _select(data, h, indices)
+            data, fingerprint, trained, scored, *_ = identify(data, h, indices)
             name, split = prepare(where), "validation" if h["validation"] else "test"
             sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} {split}"
             show(f"{data.name}, {sizes} images | {recipe} | {name} | {precision} | seed {seed}")
@@ -3550,12 +3810,10 @@ def train(
 def _parts_to_score(record: dict[str, Any], data: Data) -> list[tuple[Tensor, Tensor, str]]:
     """Images, labels and what to call them. Only on the run's own data is the split the run's."""
     h = stored_settings(record["hyp"])
-    for form in _readings(data):
-        with contextlib.suppress(BadInput):  # other data may be too small for the run's split
-            if _data_id(form, h) == _stored_data_id(record):
-                parts = {"validation": select(form, h)[0]} if h["validation"] else {}
-                parts["test"] = form
-                return [(d.test_images, d.test_labels, f"{k} images") for k, d in parts.items()]
+    if images := _runs_on(data, h, [record])[1]:
+        parts = {"validation": images.data} if h["validation"] else {}
+        parts["test"] = images.given
+        return [(d.test_images, d.test_labels, f"{k} images") for k, d in parts.items()]
     unsplit = _noted(data).rows is not None
     scored = "all of it" if unsplit else "its test split"
     say(f"This is not the run's own data, so {scored} is scored; that may hold training images.")
@@ -3643,25 +3901,15 @@ def _check_outputs(args: argparse.Namespace, results: Path | None, seeds: range)
             _check_replaceable(_checkpoint_path(args, seed), results)
 
 
-def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[Any], Data]:
-    """The stored runs of these settings, and the data as they had it split."""
+def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[Any], Images | None]:
+    """The stored runs of these settings, and the images as they had them."""
 
     def but_for_seed(h: Hyp, precision: str) -> str:
         return identity("", stored_settings(h), precision, seed=0)
 
     runs = [run for run in read_results(results, runs_only=True) if not run["custom"]]
     runs = [r for r in runs if but_for_seed(r["hyp"], r["precision"]) == but_for_seed(h, precision)]
-    for form in _readings(data) if runs else ():
-        wanted = _data_id(form, h)
-        if found := [run for run in runs if _stored_data_id(run) == wanted]:
-            return found, form
-    return [], data
-
-
-_OLD_SPLIT = (
-    "The stored runs have an older reading of this set: copies of an image may be on both sides of "
-    "its split, or 16-bit images dim. Further runs keep that split; a new --out mends it."
-)
+    return _runs_on(data, h, runs) if runs else ([], None)
 
 
 def _resume(
@@ -3671,18 +3919,20 @@ def _resume(
     h, results = settings_for(data, args.recipe, overrides), args.out / "results.jsonl"
     found, stored = _finished(results, data, h, choose_device(args.device, args.precision)[1])
     # Of two runs of one seed, this code's comes last, and counts.
-    found.sort(key=lambda run: run["source_hash"] == source_hash())
+    found.sort(key=lambda run: not by_other_code(run))
     done = {run["seed"]: run for run in found if run["seed"] in seeds}
     print(f"Resuming: {len(done)} of {args.runs} runs are in {results} already.")
-    if stale := _by_other_code(done.values()):
+    if stale := _note_of_edits(done.values()):
         say(f"{stale}. They are kept; use a new --out to measure this one.")
-    if done and stored is not data:
-        say(_OLD_SPLIT)
+    if done and stored:
+        data = stored.given
+        if stored.note:
+            say(stored.note)
     unsaved = [seed for seed in sorted(done) if args.save and not _holds(args, done[seed])]
     if unsaved:
         problem = f"No checkpoint is written for the resumed seeds {', '.join(map(str, unsaved))}"
         say(f"{problem}; to get one, train that seed again without --resume.")
-    return done, stored if done else data
+    return done, data
 
 
 def _holds(args: argparse.Namespace, record: dict[str, Any]) -> bool:
@@ -3693,8 +3943,8 @@ def _holds(args: argparse.Namespace, record: dict[str, Any]) -> bool:
     return False
 
 
-def _by_other_code(records: Iterable[dict[str, Any]]) -> str | None:
-    count = sum(record["source_hash"] != source_hash() for record in records)
+def _note_of_edits(records: Iterable[dict[str, Any]]) -> str | None:
+    count = sum(map(by_other_code, records))
     return f"{count} of these runs are from before the script was edited" if count else None
 
 
@@ -3732,7 +3982,7 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
         _keep(args, net, done[seed])
     if args.runs > 1:
         print(summary([record["accuracy"] for record in done.values()], args.recipe))
-        if stale := _by_other_code(done.values()):
+        if stale := _note_of_edits(done.values()):
             print(f"{stale}.")
 
 

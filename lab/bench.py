@@ -1,11 +1,10 @@
 """Time the tuned step beside the plain one, and count what a step would cost an A100."""
 
 import argparse
-import contextlib
 import itertools
 import statistics
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,10 +14,10 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import main
-from lab import common, cost
-from lab.peers import airbench_runner
+from lab import common, cost, peers, whole_runs
 from lab.scripts import load
 
+airbench_runner = peers.airbench_runner  # the first release had it here
 PLAIN = dict.fromkeys(["channels_last", "trim", "fold", "mask_pool", "graphs"], False)
 USUAL_RECIPES = ["speedy", "fast"]  # they use every piece, and every release of main.py has them
 VARIANTS: dict[str, main.Hyp] = {
@@ -104,7 +103,9 @@ def print_counts(settings: dict[tuple[str, str], main.Hyp], detail: bool) -> Non
         shares = ", ".join(f"{name} {n / moved:.0%}" for name, n in c["bytes"].most_common(12))
         details.append(f"Bytes of {recipe}, {variant}: {shares}")
     print("Counted for an fp16 step on CIFAR-10. The A100 times are bounds, not measurements.")
-    print(common.as_text(rows), *details if detail else (), sep="\n")
+    print(common.as_text(rows))
+    if detail:
+        print(*details, sep="\n")
 
 
 def _print_against(args: argparse.Namespace, changes: main.Hyp) -> None:
@@ -156,28 +157,28 @@ def profile(run: main.Run, path: Path) -> None:
 
 
 def print_whole_runs(args: argparse.Namespace, data: main.Data, device: torch.device) -> None:
-    def ours(recipe: str, compile: bool) -> Callable[[int], tuple[float, float]]:
-        def run(seed: int) -> tuple[float, float]:
-            how: Any = {"device": str(device), "precision": args.precision, "compile": compile}
-            how |= common.parse_settings(args.set) | {"recipe": recipe, "seed": seed}
-            record = main.train(data, eval_every=0, verbose=False, **how)[1]
-            return record["train_seconds"] + record["eval_seconds"], record["accuracy"]
-
-        return run
-
+    changes = common.parse_settings(args.set)
+    changes.pop("recipe", None)  # it is in `args.recipes`
+    how: Any = changes | {"device": str(device), "precision": args.precision}
     modes = {"": False, " --compile": True} if args.compile else {"": False}
-    racers = {r + flag: ours(r, on) for r in args.recipes for flag, on in modes.items()}
-    if device.type == "cuda" and data.name.startswith("CIFAR-10") and len(data.classes) == 10:
-        with contextlib.suppress(ImportError):
-            racers["airbench94"] = airbench_runner(data, device)
-        if "airbench94" not in racers:
+    racers = {
+        recipe + flag: whole_runs.ours(data, recipe, compile=on, **how)
+        for recipe in args.recipes
+        for flag, on in modes.items()
+    }
+    as_cifar10 = data.train_images.shape == (50_000, 3, 32, 32) and len(data.classes) == 10
+    if device.type == "cuda" and as_cifar10:
+        try:
+            racers["airbench94"] = whole_runs.airbench(data, device)
+        except ImportError:
             main.say("To time airbench too: pip install airbench")
-    seeds = [args.seed, *range(args.seed, args.seed + args.runs)]  # the first only warms up
-    laps = [{name: run(seed) for name, run in racers.items()} for seed in seeds][1:]
+    seeds = range(args.seed, args.seed + args.runs)
+    laps = [{name: run(seed) for name, run in racers.items()} for seed in seeds]
     rows = [["whole runs", "mean s (training and TTA)", "accuracies"]]
     for name in racers:
-        seconds, scores = zip(*(lap[name] for lap in laps), strict=True)
-        rows.append([name, f"{statistics.mean(seconds):.3f}", " ".join(f"{s:.2%}" for s in scores)])
+        runs = [lap[name] for lap in laps]
+        mean = statistics.mean(map(whole_runs.seconds, runs))
+        rows.append([name, f"{mean:.3f}", whole_runs.accuracies(runs)])
     print("", common.as_text(rows), sep="\n")
 
 

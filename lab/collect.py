@@ -18,7 +18,6 @@ from lab import common
 
 with common.lab_extra():
     from lab import tables
-    from lab.runner import EDITED
     from lab.scores import Array, image_scores, top
     from lab.store import Store, database_errors
 
@@ -58,26 +57,27 @@ class Collection:
         common.announce(given)
         overrides = {key: value for key, value in changes.items() if key != "recipe"}
         self.h = main.settings_for(given, self.recipe, overrides)
-        self._choose_images(given)
+        images = main.identify(given, self.h)
+        self._choose_images(images)
         identity = main.identity("", self.h, precision, seed=0)
         # The stored arrays follow the set's rows, so another order is another collection.
-        parts = (self.data.train_images, self.clean_labels), self.data[2:4]
-        orders = [main._order(main._keys(*part)).tolist() for part in parts]
+        by_content = (self.train_ids, images.trained), (self.test_ids, images.scored_by_content)
+        orders = [torch.searchsorted(ids, in_order).tolist() for ids, in_order in by_content]
         rows = [orders, self.train_ids.tolist(), self.test_ids.tolist()]
-        question = [main._data_id(given, self.h), rows, identity, args.share, args.corrupt]
+        question = [images.id, rows, identity, args.share, args.corrupt]
         self.name = common.digest(question)[:8]
         self.folder = args.out / f"collect-{self.name}"
         self.folder.mkdir(exist_ok=True)
         self.seeds = range(args.seed, args.seed + args.runs)
-        self.notes: list[str] = []
+        self.notes = common.Notes()
         words = changes | {"share": args.share, "corrupt": args.corrupt}
         self.setting = f"{given.name}, {common.describe(words)}, {precision}, {args.runs} runs"
 
-    def _choose_images(self, given: main.Data) -> None:
+    def _choose_images(self, images: main.Images) -> None:
         """Split first and corrupt after, so that the labels that are scored on stay clean."""
-        split, _, trained, scored = main._select(given, self.h)
-        self.train_ids, order = trained.sort()
-        self.test_ids, test_order = scored.sort()
+        split = images.data
+        self.train_ids, order = images.trained.sort()
+        self.test_ids, test_order = images.scored.sort()
         self.clean_labels = split.train_labels[order]
         labels = corrupted(self.clean_labels, self.args.corrupt, len(split.classes))
         test = split.test_images[test_order], split.test_labels[test_order]
@@ -115,9 +115,7 @@ class Collection:
         return run
 
     def note_edit(self, source_hash: object) -> None:
-        if str(source_hash) != str(main.source_hash()) and EDITED not in self.notes:
-            self.notes.append(EDITED)
-            main.say(EDITED)
+        self.notes.check_code({"source_hash": source_hash})
 
     def _done(self, seed: int) -> bool:
         if exists := self._path(seed).exists():

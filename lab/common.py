@@ -18,6 +18,20 @@ import main
 
 FORMAT = 1  # of the lab's JSON files and of its table of runs
 MOST_RUNS = 100_000  # of one question; each is looked up before any is made
+EDITED = "Some stored runs are from before main.py was edited; a new --out starts afresh."
+
+
+class Notes(list[str]):
+    """Warnings for a stored answer. Each is also said, once."""
+
+    def add(self, message: str) -> None:
+        if message not in self:
+            self.append(message)
+            main.say(message)
+
+    def check_code(self, record: dict[str, Any]) -> None:
+        if main.by_other_code(record):
+            self.add(EDITED)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -175,8 +176,8 @@ def as_on_cuda(
     def launch(big: Tensor, small: Tensor, mask: Tensor, backward: bool) -> None:
         meter.add("pool_kernel", big.nbytes + small.nbytes + mask.nbytes)
 
-    names, passed = vars(script), {(torch.device("meta"), dtype)}
-    with main._swapped([(names, "launch_pool", launch), (names, "KERNEL_PASSED", passed)]), meter:
+    passed = {(torch.device("meta"), dtype)}
+    with mock.patch.multiple(script, launch_pool=launch, KERNEL_PASSED=passed), meter:
         yield
 
 

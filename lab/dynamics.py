@@ -118,7 +118,8 @@ def record_run(argv: Sequence[str] | None = None) -> None:
     net, record = main.train(data, callback=dynamics, return_logits=True, **how, **settings)
     assert isinstance(net, main.SpeedyResNet)
     main.append_result(args.out / "results.jsonl", record)
-    labels = main.select(data, record["hyp"])[0].test_labels
+    images = main.identify(data, record["hyp"])
+    labels = images.data.test_labels
     content = {
         "setting": f"{data.name}, {common.describe(settings)}, seed {args.seed}",
         "samples": dynamics.samples,
@@ -127,7 +128,7 @@ def record_run(argv: Sequence[str] | None = None) -> None:
         "filters": net.stem.filters.tolist(),
     }
     run = main.identity(record["data_hash"], record["hyp"], record["precision"], args.seed)
-    question = [run, main._stored_data_id(record), record["source_hash"], record["device"]]
+    question = [run, images.id, record["source_hash"], record["device"]]
     name = common.digest([question, args.compile])[:8]
     common.write_json(path := args.out / f"dynamics-{name}.json", "dynamics", content)
     print(f"Saved as {path}")

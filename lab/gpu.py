@@ -21,7 +21,7 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import main
-from lab import bench, common, peers
+from lab import bench, common, whole_runs
 
 _TESTS = Path(__file__).resolve().parents[1] / "tests/test_cuda.py"
 _MODES: dict[str, main.Hyp] = {
@@ -41,8 +41,9 @@ class _Job(NamedTuple):
     def data(self) -> main.Data:
         return main.Data(*torch.load(self.data_file, weights_only=True))
 
-    def seeds(self) -> range:
-        return range(self.args.seed, self.args.seed + self.args.runs)
+    def race(self, racer: whole_runs.Racer) -> None:
+        for seed in range(self.args.seed, self.args.seed + self.args.runs):
+            self.save(racer(seed))
 
     def save(self, figures: dict[str, Any]) -> None:
         line = {"format": main.FORMAT, "part": self.name} | figures
@@ -63,21 +64,13 @@ def _tests(job: _Job) -> None:
 
 
 def _whole_runs(recipe: str, options: main.Hyp, job: _Job) -> None:
-    data, args = job.data(), job.args
-    how: Any = {"device": args.device, "precision": args.precision, "eval_every": 0}
-    how |= common.parse_settings(args.set) | options
-    for seed in job.seeds():
-        job.save(main.train(data, recipe, seed=seed, verbose=False, **how)[1])
+    how: Any = {"device": job.args.device, "precision": job.args.precision}
+    how |= common.parse_settings(job.args.set) | options
+    job.race(whole_runs.ours(job.data(), recipe, **how))
 
 
 def _airbench(job: _Job) -> None:
-    data, device = job.data(), main.choose_device(job.args.device)[0]
-    facts = {"data": data.name, "device": main.prepare(device), "precision": "fp16"}
-    run = peers.airbench_runner(data, device)
-    run(job.args.seed)  # its warm-up
-    for seed in job.seeds():
-        seconds, accuracy = run(seed)
-        job.save(facts | {"seed": seed, "seconds": seconds, "accuracy": accuracy})
+    job.race(whole_runs.airbench(job.data(), main.choose_device(job.args.device)[0]))
 
 
 def _profile(job: _Job) -> None:
@@ -143,9 +136,8 @@ def _table(lines: list[dict[str, Any]]) -> list[list[str]]:
     rows = [["part", "outcome", "s (training and TTA)", "accuracies", "notes"]]
     for end in (line for line in lines if "outcome" in line):
         runs = [line for line in lines if line["part"] == end["part"] and "accuracy" in line]
-        seconds = (r.get("seconds") or r["train_seconds"] + r["eval_seconds"] for r in runs)
-        times = " ".join(f"{s:.3f}" for s in seconds)
-        scores = " ".join(f"{run['accuracy']:.2%}" for run in runs)
+        times = " ".join(f"{whole_runs.seconds(run):.3f}" for run in runs)
+        scores = whole_runs.accuracies(runs)
         notes = " ".join({note: None for run in runs for note in run.get("notes", ())})
         rows.append([end["part"], end["outcome"], times, scores, notes])
     return rows

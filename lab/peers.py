@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 
@@ -68,7 +69,7 @@ def airbench_runner(data: main.Data, device: torch.device) -> Callable[[int], tu
     def run(seed: int) -> tuple[float, float]:
         torch.manual_seed(seed)
         loader.epoch, loader.proc_images, net = 0, {}, airbench.make_net94()
-        with main._swapped([(vars(airbench.utils), "CifarLoader", lambda *_, **__: tester)]):
+        with mock.patch.object(airbench.utils, "CifarLoader", lambda *_, **__: tester):
             started = main.now(device)
             net = airbench.train94(loader, make_net=lambda: net, verbose=False)
             accuracy = airbench.evaluate(net, tester, tta_level=2)

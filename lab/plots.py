@@ -8,6 +8,8 @@ import numpy as np
 from matplotlib import colormaps, colors, ticker
 from matplotlib.figure import Figure
 
+import main
+
 Groups = dict[str, list[dict[str, Any]]]  # results by setting
 STYLE: Any = {
     "text.parse_math": False,  # a class called $5 is text
@@ -57,6 +59,12 @@ def learning_curves(groups: Groups, key: str, label: str, factor: float = 1) -> 
     return figure
 
 
+def targets(groups: Groups) -> list[float]:
+    """What the recipes of these runs aim at."""
+    recipes = {record.get("recipe", "speedy") for records in groups.values() for record in records}
+    return sorted(set(map(main.target, recipes)))
+
+
 def accuracies(groups: Groups) -> Figure:
     figure, ax = axes("accuracy with TTA (%), a dot a run", "setting", 1.6 + 0.5 * len(groups))
     for i, records in enumerate(groups.values()):
@@ -64,7 +72,8 @@ def accuracies(groups: Groups) -> Figure:
         ax.plot(
             scores, i + np.random.default_rng(0).uniform(-0.2, 0.2, len(scores)), "o", alpha=0.7
         )
-    ax.axvline(94, color="0.3", linestyle="--", label="94%")
+    for target in targets(groups):
+        ax.axvline(100 * target, color="0.3", linestyle="--", label=f"{target:.0%}")
     ax.set_yticks(range(len(groups)), list(groups))
     ax.set_ylim(len(groups) - 0.5, -0.8)
     ax.legend()

@@ -124,11 +124,12 @@ def runs_section(records: list[dict[str, Any]]) -> str:
         rows.append([f"#{number}", setting, verdict])
     accuracy = plots.learning_curves(groups, "accuracy_no_tta", "accuracy without TTA (%)", 100)
     loss = plots.learning_curves(groups, "train_loss", "smoothed training loss")
+    targets = " or ".join(f"{target:.0%}" for target in plots.targets(groups))
     return section(
         "Runs",
         text,
         table(rows),
-        picture("Do the runs pass 94%?", plots.accuracies(groups)),
+        picture(f"Do the runs pass {targets}?", plots.accuracies(groups)),
         picture("How fast does accuracy rise?", accuracy),
         picture("Is the loss still falling?", loss),
     )

@@ -6,12 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import main
-from lab.common import announce, digest, own_device
+from lab.common import EDITED, Notes, announce, digest, own_device
 from lab.scripts import Script
 from lab.store import Store
 
 Record = dict[str, Any]
-EDITED = "Some stored runs are from before main.py was edited; a new --out starts afresh."
 
 
 class Runner:
@@ -23,9 +22,9 @@ class Runner:
         self.store = Store(args.out, args.storage)
         self.data = main.load_data(args.data, args.image_size)
         announce(self.data)
-        self.notes: list[str] = []  # for the stored answer
+        self.notes = Notes()
         self._scripts: dict[str | None, Script] = {}
-        self.data_hash = digest(main._data_id(self.data, main.settings()))
+        self.data_hash = digest(main.identify(self.data, main.settings()).id)
         stored = self.store.items()
         self._continue_version_1(stored)
         # A run's identity today, and its key. They differ once you add a setting to `hyp`.
@@ -50,23 +49,15 @@ class Runner:
         """A study that the first release began keeps its keys, and its split of the data."""
         if not stored:
             return
-        old = main._as_version_1(self.data)
-        old_id = main._data_id(old, main.settings())
-        records = [record for _, record in self._under(old_id[0], stored)]
+        old = main.identify(self.data, main.settings(), first_release=True)
+        records = [record for _, record in self._under(old.fingerprint, stored)]
         # Those keys leave out the images' shape and the classes, but a finished run names them.
-        finished = [record for record in records if "diverged" not in record]
-        if records and (
-            not finished or old_id[1:] in [main._stored_data_id(r)[1:] for r in finished]
-        ):
+        forms = [[r.get("image_shape"), r.get("classes")] for r in records if "diverged" not in r]
+        if records and (not forms or old.id[1:] in forms):
             split = main.settings(validation=self.base.get("validation", 0.0))
-            if main.select(old, split)[1] != main.select(self.data, split)[1]:
-                self._note(main._OLD_SPLIT)
-            self.data, self.data_hash = old, old_id[0]
-
-    def _note(self, message: str) -> None:
-        if message not in self.notes:
-            self.notes.append(message)
-            main.say(message)
+            if old.note and main.select(old.given, split)[1] != main.select(self.data, split)[1]:
+                self.notes.add(old.note)
+            self.data, self.data_hash = old.given, old.fingerprint
 
     def script(self, changes: main.Hyp) -> Script:
         path = (self.base | changes).get("script")
@@ -107,11 +98,11 @@ class Runner:
         """A score always does. A divergence does until the code is edited, which may mend it."""
         if record is None:
             return False
-        code = self.script(changes).source_hash
-        if "diverged" in record and record.get("source_hash", code) != code:
-            return False
-        if record.get("source_hash", None if "diverged" in record else code) != code:
-            self._note(EDITED)
+        if self.script(changes).module is main:  # a copy's runs are stored under its own hash
+            knows_its_code = "source_hash" in record  # the first release's divergences do not
+            if "diverged" in record and knows_its_code and main.by_other_code(record):
+                return False
+            self.notes.check_code(record)
         return True
 
     def look_up(self, jobs: Iterable[tuple[main.Hyp, int]]) -> list[bool]:

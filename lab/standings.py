@@ -1,10 +1,12 @@
-"""Draw the README's picture from docs/results.md: accuracy against A100 seconds.
+"""Make the README's table and picture from docs/figures.json: accuracy against A100 seconds.
 
 Our recipes stand at their estimated time, and the peers at the time that was measured for them.
 """
 
 import itertools
+import json
 import re
+import statistics
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +24,7 @@ with common.lab_extra():
     from lab import plots
 
 ROOT = Path(__file__).resolve().parents[1]
+FIGURES = ROOT / "docs/figures.json"
 HEADING = "| system | whose figures | accuracy | PFLOP | A100 seconds |"
 TICKS = (1, 1.5, 2, 3, 5, 7, 10)
 
@@ -64,6 +67,42 @@ def estimate_of(command: str) -> float:
     return cost.estimate(main.settings(recipe, **changes))
 
 
+def read_figures(path: Path) -> dict[str, Any]:
+    with main.blame(path):
+        figures = json.loads(path.read_bytes())
+        if figures["format"] > common.FORMAT:
+            raise main.BadInput(f"{path} is in a newer format; update speedy-cifar")
+    return figures
+
+
+def _accuracy(scores: list[float]) -> str:
+    if len(scores) == 1:
+        return f"{scores[0]:.2f}%, one run"
+    spread = f"{min(scores):.2f} to {max(scores):.2f}"
+    return f"{statistics.mean(scores):.2f}%, mean of {len(scores)} runs ({spread})"
+
+
+def table(figures: dict[str, Any]) -> str:
+    """In Markdown. The picture is drawn from this, so the two cannot disagree."""
+    rows = []
+    for row in figures["ours"]:
+        accuracy = _accuracy(row["accuracies"])
+        rows.append([f"`{row['command']}`", "ours", accuracy, row["pflop"], "not yet measured"])
+    for row in figures["peers"]:
+        cells = (row[key] for key in ("accuracy", "pflop", "seconds"))
+        rows.append([row["name"], row.get("whose", "theirs"), *cells])
+    lines = ("| " + " | ".join(map(str, row)) + " |" for row in rows)
+    return "\n".join([HEADING, "|---|---|---|---|---|", *lines]) + "\n"
+
+
+def with_table(page: str, new: str) -> str:
+    """`page`, with `new` in place of its table of standings."""
+    before, found, after = page.partition(HEADING)
+    if not found:
+        raise main.BadInput(f"the README has lost the line {HEADING!r}; put it back")
+    return before + new + "\n" + after.partition("\n\n")[2]
+
+
 def standings(page: str) -> list[Standing]:
     lines = page.splitlines()
     rows = itertools.takewhile(bool, lines[lines.index(HEADING) + 2 :])
@@ -96,11 +135,15 @@ def picture(rows: list[Standing]) -> Figure:
 
 def draw(argv: Sequence[str] | None = None) -> None:
     parser = main.Parser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=ROOT / "docs/images/standings.png")
+    parser.add_argument("--out", type=Path, help="only draw the picture, and put it here")
     out = parser.parse_args(argv).out
-    rows = standings((ROOT / "docs/results.md").read_text(encoding="utf-8"))
+    with main.blame(FIGURES):
+        text = table(read_figures(FIGURES))
     with matplotlib.rc_context(plots.STYLE):
-        picture(rows).savefig(out, dpi=120)
+        picture(standings(text)).savefig(out or ROOT / "docs/images/standings.png", dpi=120)
+    if not out:
+        page = with_table((ROOT / "README.md").read_text(encoding="utf-8"), text)
+        main._write_whole(ROOT / "README.md", page.encode())
 
 
 if __name__ == "__main__":

@@ -15,7 +15,6 @@ from typing import Any
 import filelock
 import optuna
 import sqlalchemy as sql
-from tqdm import tqdm
 
 import main
 from lab.common import FORMAT, digest
@@ -133,19 +132,20 @@ class Store:
     ) -> None:
         """Return when every job is done, by this worker or by any other."""
         left = [i for i in main.counted(range(len(jobs)), "Looking up") if not done(i)]
-        with tqdm(desc=label, total=len(jobs), initial=len(jobs) - len(left), disable=None) as bar:
-            while left:
-                for i in list(left):
-                    with self.lock(f"job {jobs[i]}", wait=False) as ours:
-                        if not ours:
-                            continue
-                        if not done(i):
-                            do(i)
-                    left.remove(i)
-                    bar.update()
-                    if bar.disable:  # a log gets lines in place of a bar
-                        main.say(f"{label}: {len(jobs) - len(left)} of {len(jobs)} done")
-                time.sleep(0.5 if left else 0)
+        started, to_do = time.perf_counter(), len(left)
+        if left:
+            main.progress(label, 0, to_do, started)
+        while left:
+            for i in list(left):
+                with self.lock(f"job {jobs[i]}", wait=False) as ours:
+                    if not ours:
+                        continue
+                    if not done(i):
+                        do(i)
+                left.remove(i)
+                so_far = f"{label}: {len(jobs) - len(left)} of {len(jobs)} done"
+                main.progress(so_far, to_do - len(left), to_do, started, log=True)
+            time.sleep(0.5 if left else 0)
 
     def optuna_storage(self) -> optuna.storages.RDBStorage:
         url = self.url.render_as_string(hide_password=False)

@@ -124,7 +124,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--tricks", nargs="+", metavar="NAME", help="by default, all that are on")
     add = command(exchange, "What does an epoch buy?")
     add("--epochs", nargs="+", type=float, required=True)
-    add("--target", type=share, default=0.94, help="the accuracy wanted")
+    add("--target", type=share, default=main.target("speedy"), help="the accuracy wanted")
     add("--pass-rate", type=share, default=0.95, help="the share of runs that should reach it")
     add = command(search, "Which values are best?")
     add("--space", nargs="+", required=True, metavar="KEY=RANGE", help="LOW:HIGH[:log] or A,B,C")

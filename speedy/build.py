@@ -19,11 +19,12 @@ OPENING = "speedy/__init__.py"
 PARTS = [
     [
         *_in("speedy/recipe", "__init__ settings data augmentation network schedule optimizers"),
-        *_in("speedy/recipe", "evaluation loop"),
+        *_in("speedy/recipe", "evaluation loop any_model"),
     ],
-    _in("speedy/speed", "__init__ basics pool swaps graphs run"),
+    _in("speedy/speed", "__init__ basics pool swaps muon resize graphs run"),
     [
         *_in("speedy/data", "__init__ errors progress splits selection arrays split_names files"),
+        "speedy_formats/_npy.py",  # a lone main.py needs it, and that package cannot import us
         *_in("speedy/data", "cifar npz pictures folders readers download load"),
         *_in("speedy/training", "__init__ checks device hooks records checkpoints prediction"),
         *_in("speedy/training", "train scoring battery"),

@@ -17,27 +17,13 @@ from typing import Any, NoReturn
 from speedy.data.errors import BadInput, Diverged
 from speedy.recipe.settings import RECIPES, Hyp, hyp
 from speedy.speed.basics import say
-from speedy.speed.swaps import (
-    _swapped,
-)
-from speedy.training.battery import (
-    battery,
-)
-from speedy.training.checks import (
-    flag,
-    settings,
-)
-from speedy.training.device import (
-    PRECISIONS,
-    choose_device,
-)
-from speedy.training.records import (
-    source_lines,
-)
+from speedy.speed.swaps import _swapped
+from speedy.training.battery import battery
+from speedy.training.checks import flag, settings
+from speedy.training.device import PRECISIONS, choose_device
+from speedy.training.records import source_lines
 from speedy.training.scoring import use_checkpoint
-from speedy.training.train import (
-    train,
-)
+from speedy.training.train import train
 
 
 class Parser(argparse.ArgumentParser):

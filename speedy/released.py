@@ -9,30 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from speedy.data.files import (
-    Files,
-)
-from speedy.data.folders import (
-    _labelled_folders,
-    _no_classes,
-)
-from speedy.data.pictures import (
-    _headers,
-    _only_pictures,
-    _refuse_unreadable,
-)
-from speedy.data.selection import (
-    _fingerprint,
-)
-from speedy.data.split_names import (
-    choose_splits,
-)
+from speedy.data.files import Files
+from speedy.data.folders import _labelled_folders, _no_classes
+from speedy.data.pictures import _headers, _only_pictures, _refuse_unreadable
+from speedy.data.selection import _fingerprint
+from speedy.data.split_names import choose_splits
 from speedy.data.splits import _hold_out_rows, _keys, _order
 from speedy.recipe.data import Data
 from speedy.recipe.settings import Hyp
-from speedy.training.battery import (
-    _finished,
-)
+from speedy.training.battery import _finished
 
 
 def by_content(images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, str]:

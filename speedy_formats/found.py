@@ -5,13 +5,10 @@ import importlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from speedy_formats._npy import _Array
+
+Array = _Array
 Opener = Callable[[], Any]  # gives an open binary file
-
-
-class Array(NamedTuple):
-    shape: tuple[int, ...]
-    itemsize: int
-    load: Callable[[], Any]
 
 
 class Row(NamedTuple):

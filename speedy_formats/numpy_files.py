@@ -6,6 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from typing import IO
 
+from speedy_formats._npy import _npy_files
 from speedy_formats.found import Array, Opener, naming
 
 
@@ -27,10 +28,6 @@ def read(name: str, opener: Opener, npy: Callable[[Opener], Array]) -> dict[str,
     if name.lower().endswith(".npy"):
         return {stem: npy(functools.partial(_whole_file, name, opener))}
     with opener() as stream, zipfile.ZipFile(stream) as archive:
-        members = [member for member in archive.namelist() if member.endswith(".npy")]
-    return {
-        f"{stem}/{member.removesuffix('.npy')}": npy(
-            functools.partial(_member, name, opener, member)
-        )
-        for member in members
-    }
+        names = archive.namelist()
+    members = {f"{stem}/{n}": functools.partial(_member, name, opener, n) for n in names}
+    return _npy_files(members, npy)

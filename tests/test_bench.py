@@ -37,11 +37,20 @@ def test_a_run_is_not_charged_for_the_one_timed_before_it(monkeypatch):
     assert totals["first"] == totals["its equal"] == [1] * 4
 
 
-def test_the_benchmark_runs_and_leaves_a_trace(tiny_file, tmp_path, capsys):
+def test_the_benchmark_runs_and_leaves_a_trace(tiny_file, tmp_path, capsys, monkeypatch, trained):
+    def known_times(runs, rounds, real=bench.time_steps):
+        assert all(seconds > 0 for (seconds,) in real(runs, rounds).values())
+        return dict(zip(runs, ([8.0], [4.0], [2.0]), strict=True))
+
+    monkeypatch.setattr(bench, "time_steps", known_times)
     small = "--device cpu --rounds 1 --runs 1 --recipes speedy --set width=8 batch_size=32 epochs=1"
     bench.bench(["--data", tiny_file, "--profile", str(tmp_path), *small.split()])
-    said = capsys.readouterr().out
-    assert all(words in said for words in ("bounds, not measurements", "1.00x", "whole runs"))
+    said = " ".join(capsys.readouterr().out.split())
+    assert "plain-channels-last 1000.0 4.00 2.00x" in said and "tuned 500.0 2.00 4.00x" in said
+    (run,) = trained
+    seconds = run["train_seconds"] + run["eval_seconds"]
+    assert said.endswith(f"speedy {seconds:.3f} {run['accuracy']:.2%}")
+    assert "bounds, not measurements" in said
     events = json.loads((tmp_path / "speedy-tuned.json").read_text())["traceEvents"]
     assert any(event["name"] == "aten::convolution_backward" for event in events)
 

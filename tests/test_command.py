@@ -87,12 +87,13 @@ def test_a_seed_is_the_same_alone_or_in_a_battery(command, capsys, tmp_path, rec
     assert seeds(tmp_path) == [4, 5, 6, 5] and losses[1] == losses[3] != losses[0]
 
 
-@pytest.mark.parametrize("n", [2, 5, 200])
+@pytest.mark.parametrize("n", [2, 5, 200, 100_000])
 def test_the_summary_agrees_with_scipy(n):
     scores = np.random.default_rng(0).normal(0.94, 0.0013, n)
     low, high = stats.t.interval(0.95, n - 1, scores.mean(), stats.sem(scores))
     expected = f"{low:.2%} to {high:.2%}; {(scores >= 0.94).sum()} of {n} passed"
     assert expected in main.summary(scores.tolist())
+    assert main._student_quantile(n - 1) == pytest.approx(stats.t.ppf(0.975, n - 1))
 
 
 def test_passes_are_counted_against_the_recipes_own_target():

@@ -18,7 +18,7 @@ def test_the_pool_kernel():
 
 def test_the_resize():
     images = torch.randn(64, 3, 32, 32)
-    small = main.resize(images.cuda(), (24, 24)).cpu()
+    small = main._deep_resize(images.cuda(), (24, 24)).cpu()
     torch.testing.assert_close(small, main.resize(images, (24, 24)), atol=1e-4, rtol=0)
 
 

@@ -139,7 +139,7 @@ WRITERS = [
 
 def facts(data):
     """A run depends on nothing else."""
-    return main._data_id(data, main.hyp)
+    return main.identify(data, main.hyp).id
 
 
 EXPECTED = main.make_data(X[:40], Y[:40], X[40:], Y[40:])

@@ -48,15 +48,24 @@ def test_meta_does_catch_a_wait(monkeypatch):
         next(cost.meta_run(main.settings()).epoch())
 
 
-@pytest.mark.parametrize("on", [True, False])
-@every_recipe
-def test_every_map_stays_channels_last(tiny, recipe, on):
-    run = started(tiny, recipe, torch.bfloat16, channels_last=on, full_epochs=1)
+def maps_of(run):
     with Watch() as watch:
         telling_steps(run)
     heavy = ("convolution", "native_batch_norm", "max_pool", "gelu", "silu")
-    maps = [t for name, ts in watch.inputs() if name.startswith(heavy) for t in ts if t.ndim == 4]
-    assert len(maps) > 100 and all(map(cost.channels_last, maps)) == on
+    calls = [(name, ts) for name, ts in watch.inputs() if name.startswith(heavy)]
+    return [(name, t) for name, tensors in calls for t in tensors if t.ndim == 4]
+
+
+@every_recipe
+def test_every_map_stays_channels_last(tiny, recipe):
+    maps = maps_of(started(tiny, recipe, torch.bfloat16, full_epochs=1))
+    assert len(maps) > 100 and all(cost.channels_last(t) for _, t in maps)
+
+
+def test_with_channels_last_off_no_convolution_or_batchnorm_gets_it(tiny, recipe):
+    maps = maps_of(started(tiny, recipe, channels_last=False, full_epochs=1))
+    maps = [t for name, t in maps if name in ("convolution", "native_batch_norm")]
+    assert len(maps) > 30 and all(t.is_contiguous() for t in maps)
 
 
 def test_flops_an_image():
@@ -104,11 +113,12 @@ def test_muon_takes_at_most_18_products_a_step():
     assert 0 < sum(name.endswith("bmm") for name, _ in watch.inputs()) <= 18
 
 
-def test_the_resize_is_one_that_cuda_does_in_parallel():
+def test_the_resize_is_one_that_cuda_does_in_parallel(tiny):
     """UpSampleBilinear2d.cu asks for channels-last and at least 16 channels."""
+    run = started(tiny, "fast")
     images = torch.randn(6, 3, 32, 20).contiguous(memory_format=torch.channels_last)
     with Watch() as watch:
-        small = main.resize(images, (24, 15))
+        small = run._resize(images, (24, 15))
     ((given,),) = [tensors for name, tensors in watch.inputs() if "bilinear" in name]
     assert given.shape[1] >= 16 and given.stride(1) == 1 and cost.channels_last(small)
     plain = torch.nn.functional.interpolate(images, (24, 15), mode="bilinear")

@@ -48,11 +48,13 @@ def test_eager_sgd_updates_all_its_weights_at_once(tiny):
     assert all(group["foreach"] for group in started(tiny).groups)
 
 
-def test_batched_muon_is_the_plain_one():
-    shapes = [(8, 4, 3, 3), (8, 8, 3, 3), (8, 4, 3, 3)]
+@pytest.mark.parametrize("update", [main.muon_update, main._stacked_muon_update])
+def test_muon_orthogonalises_nesterovs_update(update):
+    shapes = [(8, 4, 3, 3), (8, 8, 3, 3), (6, 4, 3, 3)]
     weights = [torch.randn(s).contiguous(memory_format=torch.channels_last) for s in shapes]
     plain, velocity = [w.clone() for w in weights], [0, 0, 0]
     muon = main.Muon(weights, torch.float32, lr=0.2, momentum=0.655, decay=0.01)
+    muon.update = update
     for _ in range(3):
         for i, weight in enumerate(weights):
             weight.grad = 100 * torch.randn_like(weight)

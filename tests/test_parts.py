@@ -4,9 +4,11 @@ import ast
 import pickle
 import re
 import runpy
+from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 from torchvision.datasets import CIFAR10
 
 import main
@@ -38,6 +40,12 @@ def on_the_cpu(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # the short file sets it
 
 
+def unstack(monkeypatch, script):
+    """Muon's stacking and the deep resize round differently too, and have no switch."""
+    monkeypatch.setattr(script, "_STOCK_MUON_UPDATE", None)
+    monkeypatch.setattr(script, "_STOCK_RESIZE", None)
+
+
 def speedrun(script, data, recipe, seed=0, **changes):
     h = script.hyp | script.RECIPES[recipe] | SHORT | changes
     return script.speedrun(script.Data(*data), h, seed)
@@ -49,7 +57,9 @@ def assert_same_weights(a, b):
 
 def test_part_1_is_short_and_plain():
     nodes = list(ast.walk(ast.parse(PART_1)))
-    assert len(PART_1.splitlines()) < 800 and "fmt: " not in SOURCE
+    recipe, _, seams = PART_1.partition("    # The seams.")
+    assert len(recipe.splitlines()) < 800 and 0 < len(seams.splitlines()) < 80
+    assert not re.search(r"_having|is_meta|lazy", recipe) and "fmt: " not in SOURCE
     assert not any(isinstance(node, ast.Try | ast.Raise) for node in nodes)
     assert not re.search(r"isinstance|autograd|suppress", PART_1)
 
@@ -62,7 +72,9 @@ def test_each_setting_has_a_line_and_a_reason():
 
 
 @pytest.mark.parametrize("flags", [[], ["--speed"]])
-def test_the_short_file_trains_as_main_does(tiny, tmp_path, flags):
+def test_the_short_file_trains_as_main_does(tiny, tmp_path, monkeypatch, flags):
+    if not flags:
+        unstack(monkeypatch, main)
     written = python("lab/core.py", *flags, check=True).stdout
     short = imported(path := tmp_path / "speedrun.py", written)
     lint = python("-m", "ruff", "check", "--isolated", "--select=F", path)
@@ -79,14 +91,16 @@ def test_the_short_file_trains_as_main_does(tiny, tmp_path, flags):
 def test_the_tuned_run_differs_from_the_plain_one_only_by_rounding(tiny, recipe, pool_launches):
     """In fp64: in fp32 a last bit can change which value wins a maximum, and the gap then grows."""
     h, weights = main.settings(recipe, **SHORT), []
-    for kind in (main.Loop, main.Run):
+    for kind in (main.RecipeLoop, main.Run):
         torch.manual_seed(0)
         run = kind(main.SpeedyResNet(h).double(), tiny, h, torch.float64)
         pool_launches.clear()  # those of the check at the start
         run.start(0)
         run.loader.error = run.loader.error.double()
+        run.loader.scale = main.Scale(*(t.double() for t in run.scale))  # for the resize
         weights.append(finish(run).net.state_dict())
     assert run._tricks == {"trim", "fold", "mask_pool"} and len(pool_launches) == 6 * run.step
+    assert run._stacks_muon and run._resizes_deep
     torch.testing.assert_close(*weights, atol=1e-10, rtol=1e-10)
 
 
@@ -120,10 +134,12 @@ def test_the_page_has_its_five_edits():
 
 
 @pytest.mark.parametrize("title", EDITS)
-def test_a_documented_edit_acts_alike_in_both_files(tiny, tmp_path, recipe, title):
+def test_a_documented_edit_acts_alike_in_both_files(tiny, tmp_path, monkeypatch, recipe, title):
     short = imported(tmp_path / "short.py", edited(core.short_file(), *EDITS[title]))
     whole = imported(tmp_path / "whole.py", edited(SOURCE, *EDITS[title]))
-    net = train(tiny, recipe, whole, epochs=1, **PLAIN)[0]
+    with monkeypatch.context() as patch:
+        unstack(patch, whole)
+        net = train(tiny, recipe, whole, epochs=1, **PLAIN)[0]
     assert_same_weights(speedrun(short, tiny, recipe, epochs=1)[0], net)
     record, usual = (train(tiny, recipe, script, epochs=1)[1] for script in (whole, main))
     assert not record["notes"] and (record["logits"] - usual["logits"]).abs().max() > 1e-3
@@ -145,3 +161,47 @@ def test_part_2_steps_aside_for_an_edit_that_it_would_undo(tiny, tmp_path, capsy
     assert record["notes"] == [note] and "tuned net is off" in note
     plain = train(tiny, script=whole, trim=False, fold=False, mask_pool=False)[1]
     assert record["logits"].equal(plain["logits"])
+
+
+MUON_EDIT = ("        weight *= 1 - rate * decay\n", "        weight *= 0.9\n")
+RESIZE_EDIT = ('size, mode="bilinear")\n', 'size, mode="bilinear").roll(1, 1)\n')
+
+
+@pytest.mark.parametrize("edit, name", [(MUON_EDIT, "stacking"), (RESIZE_EDIT, "deep resize")])
+def test_muon_and_the_resize_follow_an_edit(tiny, tmp_path, monkeypatch, edit, name):
+    whole = imported(tmp_path / "whole.py", edited(SOURCE, edit))
+    record = train(tiny, "fast", whole)[1]
+    (note,) = record["notes"]
+    assert name in note and not record["logits"].allclose(train(tiny, "fast")[1]["logits"], 0.01)
+
+
+@pytest.mark.parametrize("name", ["muon_update", "resize"])
+def test_a_function_put_in_place_of_ours_is_called_in_every_step(tiny, monkeypatch, name):
+    monkeypatch.setattr(main, name, spy := mock.Mock(side_effect=getattr(main, name)))
+    counts = []
+    record = train(tiny, "fast", callback=lambda run: counts.append(spy.call_count))[1]
+    assert counts == list(range(counts[0], counts[0] + 8)) and not record["notes"]
+    assert name != "resize" or all(call.args[0].shape[1] == 3 for call in spy.call_args_list)
+
+
+@pytest.mark.parametrize("short", [False, True])
+def test_the_loop_takes_a_wrapped_net_a_lazy_head_and_no_head(tiny, tmp_path, recipe, short):
+    script = imported(tmp_path / "short.py", core.short_file()) if short else main
+    h, x = main.settings(recipe, pnorm=True, **SHORT), torch.randn(2, 3, 32, 32)
+
+    def trained(change):
+        torch.manual_seed(0)
+        loop = script.Loop(change(net := script.SpeedyResNet(h)), tiny, h, torch.float32)
+        loop.start(0)
+        finish(loop)
+        return net
+
+    def lazy_head(net):
+        net.head = nn.LazyLinear(10)
+        return net
+
+    net = trained(lambda net: net)
+    assert_same_weights(trained(nn.Sequential), net)
+    assert trained(lazy_head).head.weight.grad.any()
+    logits, head, net.head = net(x), net.head, nn.Identity()
+    torch.testing.assert_close(head(net(x)) * net.logit_scale, logits)

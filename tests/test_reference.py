@@ -314,10 +314,10 @@ def test_copied_alone_it_learns_and_gives_the_mean(demo, recipe, tmp_path):
     x, y = demo.train_images[:360].permute(0, 2, 3, 1).numpy(), demo.train_labels[:360].numpy()
     write_cifar(tmp_path / "set", x, y)
     text = (ROOT / f"reference/{recipe}.py").read_text()
-    small = "\nhyp |= {'width': 8, 'batch_size': 30, 'epochs': 5, 'loss_scale': 100}\nDEVICE = "
+    small = "\nhyp |= {'width': 8, 'batch_size': 30, 'epochs': 9, 'loss_scale': 100}\nDEVICE = "
     (tmp_path / "alone.py").write_text(edited(text, ("\nDEVICE = ", small)))
     done = python("alone.py", "--data", "set", "--runs", 2, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     *scores, mean = map(float, re.findall(r"([\d.]+)%", done.stdout))
     assert len(scores) == 2 and math.isclose(np.mean(scores), mean, abs_tol=0.01) and mean > 50
-    assert done.stdout.count("epoch") == 10
+    assert done.stdout.count("epoch") == 18

@@ -42,7 +42,9 @@ def test_each_recipe_is_held_to_its_own_target(tiny, tmp_path):
     for recipe in ("fast", "95"):
         for seed in range(2):
             main.append_result(tmp_path / "results.jsonl", train(tiny, recipe, seed=seed)[1])
-    assert re.findall(r"of 2 passed (\d+)%", page(tmp_path)[0]) == ["94", "95"]
+    html, plots = page(tmp_path)
+    assert re.findall(r"of 2 passed (\d+)%", html) == ["94", "95"]
+    assert "pass 94% or 95%?" in html and re.findall(r"(\d+)%", plots[0]) == ["94", "95"]
 
 
 def test_little_recorded_gives_a_short_page(tiny, tmp_path):

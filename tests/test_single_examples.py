@@ -68,7 +68,6 @@ def test_watching_waits_for_no_gpu_and_adds_nothing_to_the_step(recipe):
     usual = cost.meta_run(plain.h).net, plain.data, plain.h, plain.dtype
     watched = main._HookedRun(*usual, own={}, callback=None, rows=torch.arange(50_000), scale=None)
     watched.scale, watched.loader = plain.scale, main.Loader(plain.data, plain.h, plain.scale, None)
-    watched.loader.batches = lambda *plan: watched._batches(plain.loader.batches, *plan)
     assert operations(watched) == operations(plain)
     assert all(tensor.is_meta for tensor in (*watched.batch, watched.loss))
 

@@ -33,9 +33,21 @@ def test_estimates_and_measurements_are_told_apart():
     assert "ESTIMATED" in labels[0] and "their figures" in labels[1]
 
 
-def test_the_real_page_has_every_recipe_and_is_drawn(tmp_path, monkeypatch):
+def test_the_file_of_figures_has_every_recipe_and_is_drawn(tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr(cost, "estimate", lambda h: asked.append(h) or len(asked))
     standings.draw(["--out", str(tmp_path / "picture.png")])
     assert all(main.settings(recipe) in asked for recipe in main.RECIPES)
     assert Image.open(tmp_path / "picture.png").width > 600
+
+
+def test_the_readme_has_the_table_of_the_figures_and_gets_it_again(tmp_path, monkeypatch):
+    readme = (standings.ROOT / "README.md").read_text()
+    assert standings.table(standings.read_figures(standings.FIGURES)) in readme
+    (tmp_path / "docs/images").mkdir(parents=True)
+    (tmp_path / "README.md").write_text(readme.replace("| ours |", "| stale |"))
+    monkeypatch.setattr(standings, "ROOT", tmp_path)
+    monkeypatch.setattr(cost, "estimate", lambda h: 2)
+    standings.draw([])
+    assert (tmp_path / "README.md").read_text() == readme
+    assert (tmp_path / "docs/images/standings.png").exists()

@@ -68,7 +68,20 @@ def test_every_trick_is_used_by_a_recipe_and_can_be_switched_off():
 def test_exchange_runs_fractional_epochs(ask, trained):
     answer = ask("exchange --epochs 0.5 1.5 4 --target 0.2")
     assert [record["steps"] for record in trained] == [1, 3, 8] * 2
-    assert all(low <= high for low, high in zip(answer["low"], answer["high"], strict=True))
+    epochs = [record["hyp"]["epochs"] for record in trained]
+    assert epochs == [0.5, 1.5, 4] * 2 and answer["grid"][::49] == pytest.approx([0.5, 4])
+
+
+def test_exchange_fits_each_score_to_its_own_epochs(ask, monkeypatch):
+    def train(data, seed, epochs, **_):
+        error = (0.1 + 0.4 / epochs) * (1.001 if seed else 0.999)
+        return None, {"accuracy": 1 - error, "flops": 1, "seed": seed}
+
+    monkeypatch.setattr(main, "train", train)
+    answer = ask("exchange --epochs 8 1 2 4 --target 0.8")
+    assert answer["needed"] == pytest.approx(4, rel=0.02)
+    for epochs, low, high in zip(answer["grid"], answer["low"], answer["high"], strict=True):
+        assert high - 0.005 < low < 0.9 - 0.4 / epochs < high
 
 
 @pytest.mark.parametrize("how", ["--sampler tpe", "--sampler genetic --population 4 --front"])

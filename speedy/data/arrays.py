@@ -17,10 +17,7 @@ from torch import Tensor
 
 from speedy.data.errors import BadInput, blame
 from speedy.data.progress import counted
-from speedy.data.selection import (
-    _noted,
-    _with_a_tenth_held_out,
-)
+from speedy.data.selection import _noted, _with_a_tenth_held_out
 from speedy.recipe.data import Data
 from speedy.recipe.schedule import SMALLEST
 from speedy.speed.basics import say

@@ -9,16 +9,9 @@ from typing import IO, Any
 
 import numpy as np
 
-from speedy.data.arrays import (
-    Size,
-    as_labels,
-    check_room,
-    make_data,
-)
+from speedy.data.arrays import Size, as_labels, check_room, make_data
 from speedy.data.errors import BadInput, blame
-from speedy.data.files import (
-    Files,
-)
+from speedy.data.files import Files
 from speedy.recipe.data import Data
 
 

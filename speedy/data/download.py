@@ -6,7 +6,6 @@ import hashlib
 import http.client
 import math
 import os
-import sys
 import tarfile
 import time
 import urllib.error
@@ -15,14 +14,10 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from speedy.data.arrays import (
-    Size,
-)
+from speedy.data.arrays import Size
 from speedy.data.errors import BadInput
-from speedy.data.progress import _on_a_screen
-from speedy.data.readers import (
-    read_path,
-)
+from speedy.data.progress import _on_a_screen, progress
+from speedy.data.readers import read_path
 from speedy.recipe.data import Data
 from speedy.speed.basics import brief, say
 
@@ -52,13 +47,12 @@ class _Pace:
         seconds = max(time.monotonic() - self.since, 1e-3)
         rate = self.count / seconds
         left = max(0, total - have) / rate
-        line = (
-            f"{have / 1e6:.1f} of {total / 1e6:.1f} MB, {rate / 1e3:,.0f} kB/s, {left:,.0f} s left"
-        )
         pause = 0.2 if _on_a_screen() else 5 * TIMEOUT  # a log gets a line now and then
         if seconds > TIMEOUT / 6 and time.monotonic() > self.shown + pause:
             self.shown = time.monotonic()
-            print(f"{line:79}", end="\r" if _on_a_screen() else "\n", file=sys.stderr, flush=True)
+            label = f"{have / 1e6:.1f} of {total / 1e6:.1f} MB, {rate / 1e3:,.0f} kB/s"
+            started = time.perf_counter() - have / rate  # as if all of it had come at this rate
+            progress(label, have, max(total, have + 1), started, log=True)  # a total may be unknown
         if seconds > 2 * TIMEOUT:
             if rate < self.slowest and left > 2 * TIMEOUT:
                 raise _Crawling(f"it gives only {rate / 1e3:.0f} kB/s")
@@ -151,21 +145,27 @@ def _download_archive(md5s: dict[str, str], cache: Path) -> Path:
     return _download_first(zenodo, md5s, cache, patient=True)  # slow is better than dead
 
 
-def _find_cifar(classes: int, size: Size) -> Data:
-    """Use a copy that this script, torchvision or Keras left, or else download one."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "speedy-cifar")
+def _copy_of_cifar(classes: int, size: Size) -> Data | None:
+    """The first whole one that torchvision, Keras or a browser left in a usual place."""
     keras = Path(os.environ.get("KERAS_HOME") or Path.home() / ".keras", "datasets")
-    ours, md5s = cache / f"cifar-{classes}", ARCHIVES if classes == 10 else _ARCHIVES_100
     places = [Path(), Path("data"), Path(f"cifar{classes}"), Path.home() / "data", keras]
-    patterns = ["cifar-10-batches-*", *md5s] if classes == 10 else ["cifar-100-*"]
-    copies = (f for place in places for name in patterns for f in sorted(place.glob(name)))
-    for found in () if ours.exists() else copies:
+    patterns = ["cifar-10-batches-*", *ARCHIVES] if classes == 10 else ["cifar-100-*"]
+    for found in (f for place in places for name in patterns for f in sorted(place.glob(name))):
         try:
             data = read_path(found, size)
         except BadInput as error:
             say(f"Passing over a cached copy: {error}")
         else:
             return data._replace(name=f"{data.name} from {found}")
+    return None
+
+
+def _find_cifar(classes: int, size: Size) -> Data:
+    """Use this script's own copy, or another, or else download one."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "speedy-cifar")
+    ours, md5s = cache / f"cifar-{classes}", ARCHIVES if classes == 10 else _ARCHIVES_100
+    if not ours.exists() and (data := _copy_of_cifar(classes, size)):
+        return data
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with FileLock(cache / "lock"):  # of several processes, one downloads and the rest wait

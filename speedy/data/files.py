@@ -13,9 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePath
 from typing import IO, Any
 
-from speedy.data.arrays import (
-    MAX_IMAGES,
-)
+from speedy.data.arrays import MAX_IMAGES
 from speedy.data.errors import BadInput
 from speedy.speed.basics import say
 

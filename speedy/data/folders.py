@@ -9,14 +9,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path, PurePath
 
 from speedy.data.errors import BadInput
-from speedy.data.pictures import (
-    _composed,
-    _Labelled,
-)
-from speedy.data.split_names import (
-    _is_plain_split,
-    _split_of,
-)
+from speedy.data.pictures import _composed, _Labelled
+from speedy.data.split_names import _is_plain_split, _split_of
 from speedy.speed.basics import say
 
 _Folder = tuple[str, ...]  # one that holds images, as the names that lead down to it

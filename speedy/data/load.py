@@ -10,26 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from speedy.data.arrays import (
-    MAX_IMAGES,
-    MAX_SIDE,
-    Levels,
-    Size,
-    make_data,
-)
-from speedy.data.download import (
-    _find_cifar,
-    find_cifar10,
-)
+from speedy.data.arrays import MAX_IMAGES, MAX_SIDE, Levels, Size, make_data
+from speedy.data.download import _find_cifar, find_cifar10
 from speedy.data.errors import BadInput, blame
-from speedy.data.readers import (
-    _formats,
-    _from_found,
-    read_path,
-)
-from speedy.data.selection import (
-    _noted,
-)
+from speedy.data.readers import _formats, _from_found, read_path
+from speedy.data.selection import _noted
 from speedy.recipe.data import Data
 from speedy.recipe.schedule import SMALLEST
 

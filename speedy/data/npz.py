@@ -5,11 +5,9 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Any, NamedTuple
-
-from numpy.lib import format as npy
+from typing import Any
 
 from speedy.data.arrays import (
     MAX_IMAGES,
@@ -20,40 +18,12 @@ from speedy.data.arrays import (
     check_room,
     make_data,
 )
-from speedy.data.files import (
-    Files,
-    _below,
-)
+from speedy.data.files import Files, _below
 from speedy.data.progress import counted
-from speedy.data.split_names import (
-    SPLITS,
-    _split_of,
-    _words,
-    choose_splits,
-)
+from speedy.data.split_names import SPLITS, _split_of, _words, choose_splits
 from speedy.recipe.data import Data
 from speedy.speed.basics import say
-
-
-class _Array(NamedTuple):
-    """An array that is known by its header, and is read only once it is known to fit."""
-
-    shape: tuple[int, ...]
-    itemsize: int
-    load: Callable[[], Any]
-
-
-def _npy(opener: Callable[[], IO[bytes]]) -> _Array:
-    def load() -> Any:
-        with opener() as file:
-            return npy.read_array(file, allow_pickle=False)
-
-    with opener() as file:
-        old = npy.read_magic(file) == (1, 0)
-        read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-        shape, _, dtype = read_header(file)
-    return _Array(shape, dtype.itemsize, load)
-
+from speedy_formats._npy import _npy_files
 
 _ROLES = {
     "x": "x|data|images?|imgs?|inputs?|features",
@@ -131,6 +101,5 @@ def _from_arrays(
 
 
 def read_npz(files: Files, path: Path, size: Size, levels: Levels = None) -> Data:
-    members = {file: opener for file, opener in files.items() if file.suffix == ".npy"}
-    arrays = {_below(path, file.with_suffix("")): _npy(opener) for file, opener in members.items()}
+    arrays = _npy_files({_below(path, file): opener for file, opener in files.items()})
     return _from_arrays(arrays, str(path), size, levels)

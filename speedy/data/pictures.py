@@ -27,14 +27,9 @@ from speedy.data.arrays import (
     rescaled,
 )
 from speedy.data.errors import BadInput
-from speedy.data.files import (
-    _FOREIGN,
-    Files,
-)
+from speedy.data.files import _FOREIGN, Files
 from speedy.data.progress import counted
-from speedy.data.split_names import (
-    choose_splits,
-)
+from speedy.data.split_names import choose_splits
 from speedy.recipe.data import Data
 from speedy.speed.basics import brief, say
 

@@ -8,39 +8,17 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from speedy.data.arrays import (
-    MAX_IMAGES,
-    Levels,
-    Size,
-)
-from speedy.data.cifar import (
-    CIFARS,
-    read_cifar,
-)
+from speedy.data.arrays import MAX_IMAGES, Levels, Size
+from speedy.data.cifar import CIFARS, read_cifar
 from speedy.data.errors import BadInput, blame
-from speedy.data.files import (
-    _ARCHIVE,
-    _FOREIGN,
-    _TABLE,
-    Files,
-    _below,
-    list_files,
-)
-from speedy.data.folders import (
-    _labelled_folders,
-    _no_classes,
-)
-from speedy.data.npz import _from_arrays, _npy, read_npz
-from speedy.data.pictures import (
-    _from_pictures,
-    _Labelled,
-    _only_pictures,
-)
-from speedy.data.split_names import (
-    _split_of,
-)
+from speedy.data.files import _ARCHIVE, _FOREIGN, _TABLE, Files, _below, list_files
+from speedy.data.folders import _labelled_folders, _no_classes
+from speedy.data.npz import _from_arrays, read_npz
+from speedy.data.pictures import _from_pictures, _Labelled, _only_pictures
+from speedy.data.split_names import _split_of
 from speedy.recipe.data import Data
 from speedy.speed.basics import say
+from speedy_formats._npy import _npy
 
 # A folder such as test or images_part_1 is taken for a class only if no table says better.
 _SHELF = re.compile(r"(?i)test|(train_?)?(images?|imgs?|part|batch)([-_ ]?(part|\d+))*")

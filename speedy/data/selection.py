@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,11 +35,24 @@ def _noted(data: Data, **notes: Any) -> _Noted:
     return noted
 
 
-class _Selection(NamedTuple):
-    data: Data
+class Images(NamedTuple):
+    """Which images a run has. With its settings, precision and seed, this is its identity."""
+
+    data: Data  # what it trains and is scored on
     fingerprint: str
     trained: Tensor  # for each image of `data`, its row in the set as the caller gave it
     scored: Tensor
+    scored_by_content: Tensor  # the same rows, in an order that the files' order cannot change
+    given: Data  # the whole set, in the reading that this is of
+    note: str | None  # for the user, if that reading is an old one
+
+    @property
+    def id(self) -> list[Any]:
+        """The fingerprint is of bytes and numbers, so it takes the shape and the names as well."""
+        return [self.fingerprint, list(self.data.train_images.shape[1:]), list(self.data.classes)]
+
+    def are_those_of(self, record: dict[str, Any]) -> bool:
+        return self.id == [record.get(key) for key in ("data_hash", "image_shape", "classes")]
 
 
 def _fingerprint(keys: Sequence[tuple[bytes, bytes]]) -> str:
@@ -64,6 +77,12 @@ def _whole(data: Data) -> tuple[Tensor, Tensor]:
     return torch.cat(data[0:4:2]), torch.cat(data[1:4:2])
 
 
+_OLD_SPLIT = (
+    "The stored runs have an older reading of this set: copies of an image may be on both sides of "
+    "its split, or 16-bit images dim. Further runs keep that split; a new --out mends it."
+)
+
+
 def _as_version_1(data: Data) -> Data:
     """The set as the first release had it, for the runs that it stored."""
     data = _noted(data)
@@ -73,12 +92,6 @@ def _as_version_1(data: Data) -> Data:
     if data.rows:
         data = _with_a_tenth_held_out(*_whole(data), data.classes, data.name, version_1=True)
     return _noted(data, version_1=True, rows=None)
-
-
-def _readings(data: Data) -> Iterator[Data]:
-    """The ways that a stored run may have had the set. The old one is made only if asked for."""
-    yield data
-    yield _as_version_1(data)
 
 
 def _repeats(indices: Any, count: int) -> Tensor:
@@ -92,7 +105,9 @@ def _repeats(indices: Any, count: int) -> Tensor:
     return torch.from_numpy(rows.astype(np.int64)).bincount(minlength=count)
 
 
-def _select(data: Data, h: Hyp, indices: Any = None) -> _Selection:
+def identify(data: Data, h: Hyp, indices: Any = None, first_release: bool = False) -> Images:
+    """Which images a run with these settings has; or had, if the first release made it."""
+    data = _as_version_1(data) if first_release else data
     own_rows = torch.arange(len(data.train_labels)), torch.arange(len(data.test_labels))
     noted = _noted(data)
     train_rows, test_rows = noted.rows or own_rows
@@ -106,20 +121,29 @@ def _select(data: Data, h: Hyp, indices: Any = None) -> _Selection:
         raise BadInput(f"too few images to train and score; {way_out}, or lower --validation")
     if h["validation"] and len({key[0] for key in copies}) < len(copies):
         keys = [*keys, (b"copies together", b"")]  # the first release split this set otherwise
-    fingerprint = _fingerprint(keys) + _fingerprint(_keys(split.test_images, split.test_labels))
+    test_keys = _keys(split.test_images, split.test_labels)
     scored = (train_rows if h["validation"] else test_rows)[scored]
-    return _Selection(_noted(split, levels=noted.levels), fingerprint, train_rows[trained], scored)
+    return Images(
+        data=_noted(split, levels=noted.levels),
+        fingerprint=_fingerprint(keys) + _fingerprint(test_keys),
+        trained=train_rows[trained],
+        scored=scored,
+        scored_by_content=scored[_order(test_keys)],
+        given=data,
+        note=_OLD_SPLIT if first_release else None,
+    )
 
 
 def select(data: Data, h: Hyp) -> tuple[Data, str]:
     """What a run sees, and its fingerprint."""
-    return _select(data, h)[:2]
+    return identify(data, h)[:2]
 
 
-def _data_id(data: Data, h: Hyp) -> list[Any]:
-    """The fingerprint is of bytes and numbers, so it takes the shape and the names as well."""
-    return [select(data, h)[1], list(data.train_images.shape[1:]), list(data.classes)]
-
-
-def _stored_data_id(record: dict[str, Any]) -> list[Any]:
-    return [record.get(key) for key in ("data_hash", "image_shape", "classes")]
+def _runs_on(data: Data, h: Hyp, records: list[Any]) -> tuple[list[Any], Images | None]:
+    """The stored runs that had this set, and how. Its old reading is made only if it is needed."""
+    for first_release in (False, True):
+        with contextlib.suppress(BadInput):  # other data may be too small for the runs' split
+            images = identify(data, h, first_release=first_release)
+            if found := list(filter(images.are_those_of, records)):
+                return found, images
+    return [], None

@@ -10,22 +10,24 @@ from speedy.data.errors import BadInput
 from speedy.speed.basics import say
 
 SPLITS = {"train": "train(ing)?", "test": "test(ing)?", "val": "val(id|idation)?"}
-_SPLIT_WORDS = {  # any whole word of a name, as in seg_train, TestSet or eval
-    "train": "train(ing)?(set)?",
-    "test": "test(ing)?(set)?|t10k",
-    "val": "(val(id|idation)?|eval(uation)?|dev)(set)?",
-}
+_RARER = {"test": ["t10k"], "val": ["eval(uation)?", "dev"]}  # these count only as whole words
 
 
 def _words(name: str) -> list[str]:
     return re.findall("t10k|[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
+def _means(word: str, kind: str) -> bool:
+    """Any whole word of a name will do, as in seg_train, TestSet or eval."""
+    forms = "|".join([SPLITS[kind], *_RARER.get(kind, [])])
+    return bool(re.fullmatch(f"({forms})(set)?", word))
+
+
 @functools.lru_cache(maxsize=4096)
 def _split_of(path: str) -> str | None:
     """Which split it is, by the last name in `path` that has the words of just one."""
     for words in map(_words, reversed(path.split("/"))):
-        kinds = {k for k, form in _SPLIT_WORDS.items() for w in words if re.fullmatch(form, w)}
+        kinds = {kind for kind in SPLITS for word in words if _means(word, kind)}
         if len(kinds) == 1:
             return kinds.pop()
     return None

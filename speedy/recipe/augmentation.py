@@ -24,6 +24,11 @@ def span(starts: Tensor, length: int, size: int) -> Tensor:
     return (offset >= 0) & (offset < length)
 
 
+def _cutmix(source: Tensor, targets: Tensor, square: Tensor, share: float) -> tuple[Tensor, Tensor]:
+    """The square, and its share of the label, come from the image before."""
+    return torch.where(square, source.roll(1, 0), source), targets.lerp(targets.roll(1, 0), share)
+
+
 def hard_examples(error: Tensor, count: int, rng: torch.Generator | None) -> Tensor:
     """[fast] Draw `count` images without replacement, each in proportion to its last error.
 
@@ -53,9 +58,10 @@ class Loader:
 
     def draw(self, count: int, hard: bool) -> Tensor:
         """Which images an epoch sees, in a random order."""
-        among = count if hard else len(self.error)
-        order = torch.randperm(among, device=self.device, generator=self.rng)
-        return hard_examples(self.error, count, self.rng)[order] if hard else order[:count]
+        if hard:
+            order = torch.randperm(count, device=self.device, generator=self.rng)
+            return hard_examples(self.error, count, self.rng)[order]
+        return torch.randperm(len(self.error), device=self.device, generator=self.rng)[:count]
 
     def flips(self, ids: Tensor) -> Tensor:
         if not self.h["alternate_mirror"]:
@@ -63,29 +69,45 @@ class Loader:
         self.flipped[ids] = ~self.flipped[ids]  # [fast] two showings are sure to cover both sides
         return self.flipped[ids]
 
+    def _crop(self, count: int, size: int) -> Tensor:
+        """A random shift along one side: (count, size) places to take that side's pixels from."""
+        reach = min(self.h["translate"], min(self.data.train_images.shape[2:]) - 1)
+        return crop_coordinates(self.integers(-reach, reach, count), size)
+
+    def _mirror(self, ids: Tensor, cols: Tensor) -> Tensor:
+        """An image is flipped by reading its columns backwards."""
+        return torch.where(self.flips(ids)[:, None], cols.flip(1), cols)
+
+    def _square(self, count: int, side: int, size: int) -> Tensor:
+        """Where CutMix's squares lie along one side: (count, size), true inside them."""
+        return span(self.integers(0, size - side, count), side, size)
+
+    def _colour(self, count: int) -> tuple[Tensor, Tensor]:
+        """Scaling, [fast] contrast and brightness, as one gain and one offset: (count, 1, 1, C)."""
+        gain = (1 + self.uniform(self.h["contrast"], count)) / self.scale.std
+        brighter = self.uniform(self.h["brightness"], count) * self.scale.std
+        return gain, (brighter - self.scale.mean) * gain
+
     def batches(self, ids: Tensor, batch: int, cutmix: int) -> Iterator[tuple[Tensor, ...]]:
         """Yield ids (B,), scaled fp32 images (B, C, H, W) and soft labels (B, classes)."""
-        h, n, (height, width) = self.h, len(ids), self.data.train_images.shape[2:]
-        reach, side = (min(pixels, height - 1, width - 1) for pixels in (h["translate"], cutmix))
-        rows = crop_coordinates(self.integers(-reach, reach, n), height)  # (n, H)
-        cols = crop_coordinates(self.integers(-reach, reach, n), width)  # (n, W)
-        if h["mirror"]:
-            cols = torch.where(self.flips(ids)[:, None], cols.flip(1), cols)
+        n = len(ids)
+        height, width = self.data.train_images.shape[2:]
+        rows, cols = self._crop(n, height), self._crop(n, width)
+        if self.h["mirror"]:
+            cols = self._mirror(ids, cols)
         rows = (ids[:, None] * height + rows) * width  # where each row starts in `self.pixels`
-        cut_rows = span(self.integers(0, height - side, n), side, height)
-        cut_cols = span(self.integers(0, width - side, n), side, width)
-        # Scaling, brightness and contrast are together one multiply-add: (n, 1, 1, C) each.
-        gain = (1 + self.uniform(h["contrast"], n)) / self.scale.std
-        offset = (self.uniform(h["brightness"], n) * self.scale.std - self.scale.mean) * gain
+        side = min(cutmix, height - 1, width - 1)
+        cut_rows, cut_cols = self._square(n, side, height), self._square(n, side, width)
+        gain, offset = self._colour(n)
         labels = self.data.train_labels[ids]
 
-        for b in (slice(start, start + batch) for start in range(0, n, batch)):
-            source = rows[b, :, None] + cols[b, None, :]  # (B, H, W)
+        for start in range(0, n, batch):
+            b = slice(start, start + batch)
+            source = rows[b, :, None] + cols[b, None, :]  # (B, H, W) places in `self.pixels`
             targets = F.one_hot(labels[b], len(self.data.classes)).float()
-            if side:  # CutMix: the square, and its share of the label, come from the image before
+            if side:
                 square = cut_rows[b, :, None] & cut_cols[b, None, :]
-                source = torch.where(square, source.roll(1, 0), source)
-                targets = targets.lerp(targets.roll(1, 0), side**2 / (height * width))
+                source, targets = _cutmix(source, targets, square, side**2 / (height * width))
             images = torch.addcmul(offset[b], self.pixels[source], gain[b])  # (B, H, W, C)
             yield ids[b], images.permute(0, 3, 1, 2), targets
 
@@ -94,7 +116,4 @@ def resize(images: Tensor, size: tuple[int, ...]) -> Tensor:
     """[fast] Progressive resizing: coarse shapes come first, and small images show them."""
     if images.shape[2:] == size:
         return images
-    # CUDA resizes in parallel only from 16 channels up, so treat the batch as one deep image.
-    deep = images.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
-    small = F.interpolate(deep, size, mode="bilinear")  # (1, B * C, h, w)
-    return small.view(*images.shape[:2], *size).contiguous(memory_format=torch.channels_last)
+    return F.interpolate(images, size, mode="bilinear")

@@ -9,10 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from speedy.recipe.data import Scale
-from speedy.recipe.network import (
-    forward,
-    memory_format,
-)
+from speedy.recipe.network import forward, memory_format
 from speedy.recipe.settings import Hyp
 
 

@@ -20,7 +20,7 @@ def memory_format(h: Hyp) -> torch.memory_format:
 
 def _autocast(x: Tensor, on: bool = True) -> contextlib.AbstractContextManager[Any]:
     """Half-precision `x` turns autocast on. Weights stay fp32, so that small updates count."""
-    if x.is_meta or (on and x.dtype.itemsize > 2):
+    if (on and x.dtype.itemsize > 2) or not torch.amp.is_autocast_available(x.device.type):
         return contextlib.nullcontext()
     return torch.autocast(x.device.type, x.dtype, enabled=on, cache_enabled=False)
 
@@ -181,8 +181,3 @@ def forward(net: nn.Module, x: Tensor) -> Tensor:
     """Logits of any model, computed in the precision of `x` and returned in fp32 at least."""
     with _autocast(x):
         return net(x).to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _having(net: nn.Module, method: str) -> list[Any]:
-    """The modules with this method, however deep in a model of yours they are wrapped."""
-    return [module for module in net.modules() if hasattr(module, method)]

@@ -10,9 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from speedy.recipe.network import (
-    _having,
-)
 from speedy.recipe.settings import Hyp
 
 
@@ -21,24 +18,13 @@ def orthogonalise(x: Tensor, dtype: torch.dtype) -> Tensor:
 
     Three Newton-Schulz steps do it roughly, which is enough, and with matrix products alone.
     """
+    a, b, c = 3.4576, -4.7391, 2.0843  # a step turns a singular value s into as + bs^3 + cs^5
     x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(dtype)  # now small enough for fp16
     for _ in range(3):
         gram = x @ x.mT
-        x = x.baddbmm(gram.baddbmm(gram, gram, beta=-4.7391, alpha=2.0843), x, beta=3.4576)
+        mix = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b * gram + c * gram @ gram
+        x = torch.baddbmm(x, mix, x, beta=a)  # a * x + mix @ x
     return x
-
-
-def _orthogonalise_filters(updates: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """[fast] All in one stack, a row for each filter. Padding with zeros changes no result."""
-    banks = [update.movedim(1, -1) for update in updates]  # (filters, 3, 3, C), as they are stored
-    rows, columns = max(map(len, banks)), max(bank[0].numel() for bank in banks)
-    stack = banks[0].new_zeros(len(banks), rows, columns)
-
-    def slots(stack: Tensor) -> list[Tensor]:
-        return [stack[i, : len(b), : b[0].numel()].view(b.shape) for i, b in enumerate(banks)]
-
-    torch._foreach_copy_(slots(stack), banks)
-    return [slot.movedim(-1, 1) for slot in slots(orthogonalise(stack, dtype).to(stack.dtype))]
 
 
 def muon_update(
@@ -50,15 +36,12 @@ def muon_update(
     decay: float,
     dtype: torch.dtype,
 ) -> None:
-    torch._foreach_mul_(velocities, momentum)
-    torch._foreach_add_(velocities, grads)
-    updates = torch._foreach_add(grads, velocities, alpha=momentum)  # Nesterov
-    widest = max(map(len, weights))
-    for wide in {len(w) == widest for w in weights}:  # two stacks, so that little is padding
-        alike = [i for i, w in enumerate(weights) if (len(w) == widest) == wide]
-        steps = _orthogonalise_filters([updates[i] for i in alike], dtype)
-        torch._foreach_sub_([weights[i] for i in alike], torch._foreach_mul(steps, rate))
-    torch._foreach_mul_(weights, 1 - rate * decay)
+    for weight, grad, velocity in zip(weights, grads, velocities, strict=True):
+        velocity.mul_(momentum).add_(grad)
+        update = grad + momentum * velocity  # Nesterov
+        update = orthogonalise(update.flatten(1)[None], dtype)  # a row for each filter
+        weight -= rate * update.view(weight.shape).to(weight.dtype)
+        weight *= 1 - rate * decay
 
 
 class Muon(Optimizer):
@@ -66,7 +49,8 @@ class Muon(Optimizer):
 
     def __init__(self, weights: Iterable[Tensor], dtype: torch.dtype, **defaults: float) -> None:
         super().__init__(weights, defaults)
-        self.dtype, self.update, self.rescaled_at = dtype, muon_update, 0
+        self.dtype, self.rescaled_at = dtype, 0
+        self.update = muon_update  # Part 2 has a faster one
         self.weights = self.param_groups[0]["params"]
         for weight in self.weights:
             self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
@@ -87,19 +71,36 @@ class Muon(Optimizer):
                 weight.mul_(math.sqrt(len(weight)) / weight.norm())
 
 
+def _parameters_by_role(net: nn.Module, h: Hyp) -> dict[str, list[Tensor]]:
+    """Mostly by shape, so that a layer that you add finds its place."""
+    stems = [layer for layer in net.modules() if hasattr(layer, "fit_whitening")]
+    in_a_stem = {p for stem in stems for p in stem.parameters(recurse=False)}
+    roles: dict[str, list[Tensor]] = {}
+    for p in net.parameters():
+        if not p.requires_grad:
+            continue
+        if p.ndim == 4 and h["muon"]:
+            role = "filters"
+        elif p.ndim > 1:
+            role = "weights"
+        elif p in in_a_stem:
+            role = "stem.bias"
+        else:
+            role = "biases"
+        roles.setdefault(role, []).append(p)
+    return roles
+
+
 def make_optimizers(net: nn.Module, h: Hyp, dtype: torch.dtype, fused: bool) -> list[Optimizer]:
     """SGD, with Muon beside it if asked. CUDA graphs need `fused`: its rate is on the device."""
     shrink = h["weight_decay"] * h["batch_size"]
-    resting = {p for stem in _having(net, "fit_whitening") for p in stem.parameters(recurse=False)}
-    members: dict[str, list[Tensor]] = {}
-    for p in (p for p in net.parameters() if p.requires_grad):
-        kind = "muon" if h["muon"] and p.ndim == 4 else "weights" if p.ndim > 1 else "biases"
-        members.setdefault("stem.bias" if p in resting and p.ndim == 1 else kind, []).append(p)
-    filters, groups = members.pop("muon", []), []
-    for name, params in members.items():
-        rate = h["lr"] if name == "weights" else h["bias_lr"]
-        # PyTorch multiplies the decay by the rate; dividing first makes all shrink equally fast.
-        groups.append({"name": name, "params": params, "lr": rate, "weight_decay": shrink / rate})
+    # PyTorch multiplies the decay by the rate; dividing first makes all shrink equally fast.
+    weights = {"lr": h["lr"], "weight_decay": shrink / h["lr"]}
+    biases = {"lr": h["bias_lr"], "weight_decay": shrink / h["bias_lr"]}
+    options = {"weights": weights, "biases": biases, "stem.bias": biases | {"settles": True}}
+    roles = _parameters_by_role(net, h)
+    filters = roles.pop("filters", [])
+    groups = [{"name": role, "params": params, **options[role]} for role, params in roles.items()]
     sgd = torch.optim.SGD(
         groups, momentum=h["momentum"], nesterov=h["momentum"] > 0, foreach=not fused, fused=fused
     )

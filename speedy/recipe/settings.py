@@ -120,3 +120,4 @@ RECIPES["95"] = RECIPES["fast"] | {  # the same pieces, in a wider net and a lon
     "cutmix_epochs": 22.5,  # the whole run: hard examples come round in most epochs
     "muon_lr": 0.19,  # between two rates that validation could not tell apart
 }
+TARGETS = {"speedy": 0.94, "fast": 0.94, "95": 0.95}  # the accuracy that each recipe aims at

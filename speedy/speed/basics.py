@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Iterable
 
 import torch
+from torch import Tensor
 
 
 def brief(error: BaseException) -> str:
@@ -21,3 +23,8 @@ def now(device: torch.device) -> float:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
     return time.perf_counter()
+
+
+def _close(ours: Iterable[Tensor], plain: Iterable[Tensor], share: float) -> bool:
+    pairs = ((a.double(), b.double()) for a, b in zip(ours, plain, strict=True))
+    return all((a - b).norm() <= share * b.norm() + 1e-9 for a, b in pairs)

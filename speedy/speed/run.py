@@ -6,7 +6,7 @@ import copy
 import functools
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from speedy.recipe.any_model import Loop
+from speedy.recipe.augmentation import resize
 from speedy.recipe.data import Data
-from speedy.recipe.loop import Loop, loss_of
+from speedy.recipe.loop import loss_of
 from speedy.recipe.network import (
     BatchNorm,
     Conv,
@@ -25,26 +27,15 @@ from speedy.recipe.network import (
     memory_format,
     plain_pool,
 )
-from speedy.recipe.optimizers import (
-    LookaheadEMA,
-    Muon,
-    muon_update,
-)
+from speedy.recipe.optimizers import LookaheadEMA, Muon, muon_update
 from speedy.recipe.schedule import Phase
 from speedy.recipe.settings import Hyp, hyp
-from speedy.speed.basics import brief, now, say
+from speedy.speed.basics import _close, brief, now, say
 from speedy.speed.graphs import GRAPH_DEVICES, cuda_graph
-from speedy.speed.pool import (
-    check_pool_kernel,
-)
-from speedy.speed.swaps import (
-    _check_swaps,
-    _close,
-    _hooked,
-    _swapped,
-    _Swaps,
-    _swaps,
-)
+from speedy.speed.muon import _STOCK_MUON_UPDATE, _check_stacking, _stacked_muon_update
+from speedy.speed.pool import check_pool_kernel
+from speedy.speed.resize import _STOCK_RESIZE, _check_deep_resize, _deep_resize
+from speedy.speed.swaps import _check_swaps, _hooked, _swapped, _Swaps, _swaps
 
 _STOCK_TYPES = (SpeedyResNet, Stem, Group, Conv, BatchNorm, nn.Sequential, nn.Linear)
 _STOCK_FUNCTIONS = (plain_pool, F.gelu, F.silu)
@@ -69,6 +60,8 @@ class Run(Loop):
         self.phases = Counter(map(self.schedule.phase, range(self.schedule.steps)))
         self.notes: list[str] = []  # fast paths that stepped aside
         self._tricks = self._choose_tricks()
+        self._stacks_muon = self._passes("Muon's stacking", self._try_stacking)
+        self._resizes_deep = self._passes("The deep resize", self._try_deep_resize)
         self.use(compiled=False)
 
     def _note(self, message: str) -> None:
@@ -79,27 +72,55 @@ class Run(Loop):
         tricks = {key for key in ("trim", "fold", "mask_pool") if self.h[key]}
         if self.device.type in ("cuda", "mps") and not self.h["trim_on_gpu"]:
             tricks.discard("trim")
-        if not _swaps(self.net, tricks):
-            return set()
-        where = "cpu" if self.device.type == "mps" else self.device  # Apple's GPUs have no fp64
+        if _swaps(self.net, tricks) and self._passes("The tuned net", self._try_swaps, tricks):
+            return tricks
+        return set()
+
+    def _passes(self, name: str, trial: Callable[..., None], *args: Any) -> bool:
+        """Whether a fast path equals Part 1's. `trial` gets a device that has fp64."""
         try:
-            for size in () if self.device.type == "meta" else {phase.size for phase in self.phases}:
-                shape = min(4, self.schedule.batch), self.data.train_images.shape[1], *size
-                images = torch.randn(shape, dtype=torch.float64, device=where)
-                _check_swaps(self.net, tricks, images, len(self.data.classes))
+            if self.device.type != "meta":  # that has no values to compare
+                trial(torch.device("cpu") if self.device.type == "mps" else self.device, *args)
         except Exception as error:
-            self._note(f"The tuned net is off ({brief(error)}); using Part 1's.")
-            return set()
-        return tricks
+            self._note(f"{name} is off ({brief(error)}); using Part 1's.")
+            return False
+        return True
+
+    def _few_images(self, size: Sequence[int], where: torch.device) -> Tensor:
+        shape = min(4, self.schedule.batch), self.data.train_images.shape[1], *size
+        return torch.randn(shape, dtype=torch.float64, device=where)
+
+    def _try_swaps(self, where: torch.device, tricks: set[str]) -> None:
+        for size in {phase.size for phase in self.phases}:
+            _check_swaps(self.net, tricks, self._few_images(size, where), len(self.data.classes))
+
+    def _try_stacking(self, where: torch.device) -> None:
+        if muon_update is _STOCK_MUON_UPDATE:
+            for muon in self.muons:
+                _check_stacking([weight.shape for weight in muon.param_groups[0]["params"]], where)
+
+    def _try_deep_resize(self, where: torch.device) -> None:
+        if resize is _STOCK_RESIZE:
+            for size in {phase.size for phase in self.phases} - {self.schedule.size}:
+                _check_deep_resize(self._few_images(self.schedule.size, where), size)
+
+    def _resize(self, images: Tensor, size: tuple[int, ...]) -> Tensor:
+        if self._resizes_deep and resize is _STOCK_RESIZE and images.shape[2:] != size:
+            return _deep_resize(images, size)
+        return super()._resize(images, size)
+
+    def _loss_function(self, fuse: Any) -> Any:
+        return fuse(loss_of)
 
     def use(self, compiled: bool, graphed: bool = False) -> None:
         """Make new optimizers, and choose between the eager step and the compiled one."""
         fuse: Any = functools.partial(torch.compile, dynamic=False) if compiled else lambda f: f
-        self.compiled, self.loss_of = compiled, fuse(loss_of)
+        self.compiled, self.loss_of = compiled, self._loss_function(fuse)
         self.graphs: dict[Phase, Callable[..., Any]] = {}
         self._make_optimizers(fused=compiled or graphed)
+        stacked = self._stacks_muon and muon_update is _STOCK_MUON_UPDATE
         for muon in self.muons:
-            muon.update = fuse(muon_update)
+            muon.update = fuse(_stacked_muon_update if stacked else muon_update)
         # A graph would freeze a rate that is a number, so in the step a tensor stands in for it.
         stock = (compiled or graphed) and not self._own_optimizer()
         groups = self.groups if stock else []
@@ -141,11 +162,7 @@ class Run(Loop):
         if self.device.type == "cuda" and "mask_pool" in self._tricks:
             self.notes += filter(None, [check_pool_kernel(self.device, self.dtype)])
         self._rehearse()
-        self._step_flops: dict[Phase, int] = {}
-        for phase, images, targets in self.noise():  # apart, as the counter splits some operations
-            with FlopCounterMode(display=False) as counter:
-                self.learn(images, targets)
-            self._step_flops[phase] = counter.get_total_flops()
+        self._step_flops = self._count_flops()
         self.flops = sum(self._step_flops[phase] * steps for phase, steps in self.phases.items())
         self.compile_seconds = 0.0
         if self.device.type == "cuda":  # after cuDNN's trials, and before the graphs take memory
@@ -167,6 +184,15 @@ class Run(Loop):
             group["lr"] = group["peak"]
         for muon in self.muons:
             muon.rescaled_at = 0
+
+    def _count_flops(self) -> dict[Phase, int]:
+        """In steps of their own, since the counter splits some operations into others."""
+        flops = {}
+        for phase, images, targets in self.noise():
+            with FlopCounterMode(display=False) as counter:
+                self.learn(images, targets)
+            flops[phase] = counter.get_total_flops()
+        return flops
 
     def _rehearse(self) -> None:
         """The real loop on a set of noise: its first step, and the last of each phase."""

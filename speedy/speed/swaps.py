@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
@@ -13,19 +13,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.module_tracker import ModuleTracker
 
+from speedy.recipe.any_model import _having
 from speedy.recipe.loop import loss_of
-from speedy.recipe.network import (
-    Conv,
-    Group,
-    Stem,
-    _autocast,
-    _having,
-    memory_format,
-    plain_pool,
-)
-from speedy.speed.pool import (
-    best_pool,
-)
+from speedy.recipe.network import Conv, Group, Stem, _autocast, memory_format, plain_pool
+from speedy.speed.basics import _close
+from speedy.speed.pool import best_pool
 
 _Swaps = list[tuple[dict[str, Any], str, Any]]  # where, which key, and what to put there
 
@@ -67,7 +59,9 @@ def _hooked(*owners: Any) -> bool:
 def _swaps(net: nn.Module, tricks: set[str]) -> _Swaps:
     """Each trick goes only where the layers are still as it needs them, and nobody is watching."""
     swaps: _Swaps = []  # methods, not partials: torch 2.11 would recompile for each new partial
-    for module in () if _hooked(*net.modules()) else net.modules():
+    if _hooked(*net.modules()):
+        return swaps
+    for module in net.modules():
         conv, linear = getattr(module, "conv1", None), getattr(module, "projection", None)
         if type(module) is Group and getattr(module, "pool", None) is plain_pool:
             if "mask_pool" in tricks:
@@ -92,11 +86,6 @@ def _swapped(swaps: _Swaps) -> Iterator[None]:
                 undo.callback(table.pop, key)
             table[key] = value
         yield
-
-
-def _close(ours: Iterable[Tensor], plain: Iterable[Tensor], share: float) -> bool:
-    pairs = ((a.double(), b.double()) for a, b in zip(ours, plain, strict=True))
-    return all((a - b).norm() <= share * b.norm() + 1e-9 for a, b in pairs)
 
 
 def _check_swaps(net: nn.Module, tricks: set[str], images: Tensor, classes: int) -> None:

@@ -16,35 +16,22 @@ from torch import nn
 
 from speedy.data.errors import BadInput, blame
 from speedy.data.load import load_data
-from speedy.data.selection import (
-    _data_id,
-    _readings,
-    _stored_data_id,
-)
+from speedy.data.selection import Images, _runs_on
 from speedy.recipe.data import Data
 from speedy.recipe.settings import Hyp
 from speedy.speed.basics import say
-from speedy.training.checkpoints import (
-    _read_checkpoint,
-    _stored_levels,
-    save_checkpoint,
-)
-from speedy.training.device import (
-    choose_device,
-)
+from speedy.training.checkpoints import _read_checkpoint, _stored_levels, save_checkpoint
+from speedy.training.device import choose_device
 from speedy.training.records import (
     _result_line,
     append_result,
+    by_other_code,
     identity,
     read_results,
-    source_hash,
     stored_settings,
     summary,
 )
-from speedy.training.train import (
-    settings_for,
-    train,
-)
+from speedy.training.train import settings_for, train
 
 
 def check_writable(option: str, path: Path) -> None:
@@ -88,25 +75,15 @@ def _check_outputs(args: argparse.Namespace, results: Path | None, seeds: range)
             _check_replaceable(_checkpoint_path(args, seed), results)
 
 
-def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[Any], Data]:
-    """The stored runs of these settings, and the data as they had it split."""
+def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[Any], Images | None]:
+    """The stored runs of these settings, and the images as they had them."""
 
     def but_for_seed(h: Hyp, precision: str) -> str:
         return identity("", stored_settings(h), precision, seed=0)
 
     runs = [run for run in read_results(results, runs_only=True) if not run["custom"]]
     runs = [r for r in runs if but_for_seed(r["hyp"], r["precision"]) == but_for_seed(h, precision)]
-    for form in _readings(data) if runs else ():
-        wanted = _data_id(form, h)
-        if found := [run for run in runs if _stored_data_id(run) == wanted]:
-            return found, form
-    return [], data
-
-
-_OLD_SPLIT = (
-    "The stored runs have an older reading of this set: copies of an image may be on both sides of "
-    "its split, or 16-bit images dim. Further runs keep that split; a new --out mends it."
-)
+    return _runs_on(data, h, runs) if runs else ([], None)
 
 
 def _resume(
@@ -116,18 +93,20 @@ def _resume(
     h, results = settings_for(data, args.recipe, overrides), args.out / "results.jsonl"
     found, stored = _finished(results, data, h, choose_device(args.device, args.precision)[1])
     # Of two runs of one seed, this code's comes last, and counts.
-    found.sort(key=lambda run: run["source_hash"] == source_hash())
+    found.sort(key=lambda run: not by_other_code(run))
     done = {run["seed"]: run for run in found if run["seed"] in seeds}
     print(f"Resuming: {len(done)} of {args.runs} runs are in {results} already.")
-    if stale := _by_other_code(done.values()):
+    if stale := _note_of_edits(done.values()):
         say(f"{stale}. They are kept; use a new --out to measure this one.")
-    if done and stored is not data:
-        say(_OLD_SPLIT)
+    if done and stored:
+        data = stored.given
+        if stored.note:
+            say(stored.note)
     unsaved = [seed for seed in sorted(done) if args.save and not _holds(args, done[seed])]
     if unsaved:
         problem = f"No checkpoint is written for the resumed seeds {', '.join(map(str, unsaved))}"
         say(f"{problem}; to get one, train that seed again without --resume.")
-    return done, stored if done else data
+    return done, data
 
 
 def _holds(args: argparse.Namespace, record: dict[str, Any]) -> bool:
@@ -138,8 +117,8 @@ def _holds(args: argparse.Namespace, record: dict[str, Any]) -> bool:
     return False
 
 
-def _by_other_code(records: Iterable[dict[str, Any]]) -> str | None:
-    count = sum(record["source_hash"] != source_hash() for record in records)
+def _note_of_edits(records: Iterable[dict[str, Any]]) -> str | None:
+    count = sum(map(by_other_code, records))
     return f"{count} of these runs are from before the script was edited" if count else None
 
 
@@ -177,5 +156,5 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
         _keep(args, net, done[seed])
     if args.runs > 1:
         print(summary([record["accuracy"] for record in done.values()], args.recipe))
-        if stale := _by_other_code(done.values()):
+        if stale := _note_of_edits(done.values()):
             print(f"{stale}.")

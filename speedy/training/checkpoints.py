@@ -13,25 +13,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from speedy.data.arrays import (
-    Levels,
-)
+from speedy.data.arrays import Levels
 from speedy.data.errors import BadInput, blame
 from speedy.recipe.data import Data
-from speedy.recipe.network import (
-    SpeedyResNet,
-)
+from speedy.recipe.network import SpeedyResNet
 from speedy.recipe.settings import RECIPES, Hyp, hyp
 from speedy.speed.basics import say
-from speedy.training.checks import (
-    _used,
-)
+from speedy.training.checks import _used
 from speedy.training.records import (
     _ADDED,
     FORMAT,
     _check_record,
     _plain,
-    source_hash,
+    by_other_code,
     stored_settings,
 )
 
@@ -97,7 +91,7 @@ def _load_weights(
 ) -> None:
     """Weights can fit a net and still be wrong for it, so say when other code made them."""
     own_model = "make_model" in record["own"] if "own" in record else record.get("custom")
-    edited = record.get("source_hash") != source_hash()
+    edited = by_other_code(record)
     names = {_bare(name): name for name in net.state_dict()}
     try:
         net.load_state_dict({names.get(_bare(k), k): tensor for k, tensor in weights.items()})

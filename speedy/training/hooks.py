@@ -3,25 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import hashlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from speedy.data.errors import BadInput
 from speedy.recipe.data import Scale
 from speedy.recipe.loop import loss_of, losses_of
-from speedy.speed.run import (
-    Run,
-)
-from speedy.speed.swaps import (
-    _swapped,
-)
+from speedy.recipe.schedule import Schedule
+from speedy.recipe.settings import Hyp
+from speedy.speed.run import Run
 
 
 class _Batch(NamedTuple):
@@ -42,6 +38,14 @@ def _watched_loss(losses: Any, *batch: Any) -> tuple[Any, list[Tensor]]:
     return loss_of(*batch, losses=watch), seen  # type: ignore[misc]
 
 
+def _schedule_with(rate: Callable[[float], float], h: Hyp, shape: Sequence[int]) -> Schedule:
+    class OwnRate(Schedule):  # made here, so that it extends a notebook's latest `Schedule`
+        def rate(self, step: int) -> float:
+            return float(rate(step / self.steps))
+
+    return OwnRate(h, shape)
+
+
 class _HookedRun(Run):
     """`own` has the caller's pieces, by their names in `train`."""
 
@@ -52,12 +56,13 @@ class _HookedRun(Run):
         self._callback, self._stored_scale = callback, scale
         self._seen: list[Tensor] = []  # changed in place, since the warm-up's copies share it
         self._need_closure: set[type] = set()
+        self._on_trial = False  # inside a closure, where a step must update nothing
         self._schedulers: list[Any] = []
         super().__init__(*usual)
         self._rows = rows.to(self.device)
         if "rate" in own:
-            steps = self.schedule.steps
-            vars(self.schedule)["rate"] = lambda step: float(own["rate"](step / steps))
+            shape = self.data.train_images.shape
+            self.schedule = _schedule_with(own["rate"], self.schedule.h, shape)
         if any("initial_lr" in group for group in self.groups):  # a scheduler leaves that mark
             if "rate" in own or not (callback or self._schedulers):
                 way_out = "return it beside its optimizer, or else give only rate="
@@ -90,39 +95,31 @@ class _HookedRun(Run):
                 group["initial_lr"] = group["peak"]  # it is the callback's from here on
         if any("initial_lr" in group for group in self.groups) and "rate" not in self.own:
             self.own["callback"] = self._callback
-        for scheduler in self._schedulers if self.step < self.schedule.steps else ():
-            scheduler.step()
+        if self.step < self.schedule.steps:
+            for scheduler in self._schedulers:
+                scheduler.step()
 
     # Where the pieces go in.
 
-    def _make_optimizers(self, fused: bool) -> None:
-        def without_schedulers(net: nn.Module) -> list[Any]:
-            made = self.own["make_optimizer"](net)
-            made = [made] if hasattr(made, "step") else list(made)
-            self._schedulers = [part for part in made if not hasattr(part, "param_groups")]
-            return [part for part in made if hasattr(part, "param_groups")]
+    def _new_optimizers(self, fused: bool) -> list[Any]:
+        made = super()._new_optimizers(fused)
+        self._schedulers = [part for part in made if not hasattr(part, "param_groups")]
+        return [part for part in made if hasattr(part, "param_groups")]
 
-        factory = without_schedulers if "make_optimizer" in self.own else self.make_optimizer
-        with _swapped([(vars(self), "make_optimizer", factory)]):
-            super()._make_optimizers(fused)
-
-    def set_rates(self) -> None:
-        ours = [group for group in self.groups if "initial_lr" not in group]
-        with _swapped([(vars(self), "groups", ours)]):
-            super().set_rates()
+    def _scheduled_groups(self) -> list[dict[str, Any]]:
+        return [group for group in self.groups if "initial_lr" not in group]
 
     def start(self, seed: int) -> None:
         super().start(seed)
         if self._stored_scale:  # a trained net expects the scaling that it was trained with
             self.scale = Scale(*torch.tensor(self._stored_scale, device=self.device))
             self.loader.scale = self.scale
-        vars(self.loader)["batches"] = functools.partial(self._batches, self.loader.batches)
 
-    def _batches(self, stock: Any, *plan: Any) -> Iterator[tuple[Tensor, ...]]:
-        for self._ids, *batch in stock(*plan):
-            changed = self.own["augment"](*batch) if "augment" in self.own else batch
+    def _batches(self, ids: Tensor, batch: int, cutmix: int) -> Iterator[tuple[Tensor, ...]]:
+        for self._ids, *given in super()._batches(ids, batch, cutmix):
+            changed = self.own["augment"](*given) if "augment" in self.own else given
             parts = changed if isinstance(changed, tuple | list) else [changed]
-            if [np.shape(part) for part in parts] != [part.shape for part in batch]:
+            if [np.shape(part) for part in parts] != [part.shape for part in given]:
                 raise BadInput("augment must return (images, targets), in the shapes that it got")
             yield self._ids, *changed
 
@@ -132,20 +129,19 @@ class _HookedRun(Run):
             raise BadInput('loss must return one number for each image; use reduction="none"')
         return losses
 
-    def use(self, compiled: bool, graphed: bool = False) -> None:
-        super().use(compiled, graphed)
+    def _loss_function(self, fuse: Any) -> Any:
         if "losses" not in inspect.signature(loss_of).parameters:  # a notebook may redefine it
             if "loss" in self.own:
                 raise BadInput("loss= needs the stock loss_of; use one or the other")
-            return
-        watched = torch.compile(_watched_loss, dynamic=False) if compiled else _watched_loss
+            return super()._loss_function(fuse)
+        watched = fuse(_watched_loss)
         losses = self._own_losses if "loss" in self.own else losses_of
 
         def keeping_what_it_saw(*batch: Any) -> Any:
             outcome, self._seen[:] = watched(losses, *batch)
             return outcome
 
-        vars(self)["loss_of"] = keeping_what_it_saw
+        return keeping_what_it_saw
 
     def _needs_python(self) -> bool:
         return "loss" in self.own or super()._needs_python()
@@ -157,18 +153,17 @@ class _HookedRun(Run):
     def _tuned_step(self, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         """The logits and losses are among its outputs, so a graph's replay gives them too."""
         self._seen.clear()
+        self._inputs = images, targets  # for a closure
+        return *super()._tuned_step(images, targets), *self._seen
+
+    def _update(self) -> None:
         if not self.make_optimizer:
-            return *super()._tuned_step(images, targets), *self._seen
-        outputs = *self._gradients(images, targets), *self._seen
-        for optimizer in self.optimizers:
-            self._update(optimizer, functools.partial(self._closure, images, targets))
-        return outputs
+            super()._update()
+        elif not self._on_trial:
+            for optimizer in self.optimizers:
+                self._take_step(optimizer)
 
-    def _gradients(self, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-        with _swapped([(vars(self), "optimizers", [])]):
-            return super()._tuned_step(images, targets)
-
-    def _update(self, optimizer: Any, closure: Callable[[], Tensor]) -> None:
+    def _take_step(self, optimizer: Any) -> None:
         """Only an optimizer that fails without a closure gets one: any other would run it too."""
         if type(optimizer) not in self._need_closure:
             try:
@@ -177,19 +172,23 @@ class _HookedRun(Run):
                 if self.step or "closure" not in inspect.signature(optimizer.step).parameters:
                     raise
                 self._need_closure.add(type(optimizer))  # the warm-up's first step finds out
-        optimizer.step(closure)
+        optimizer.step(self._closure)
 
     @torch.enable_grad()
-    def _closure(self, images: Tensor, targets: Tensor) -> Tensor:
+    def _closure(self) -> Tensor:
         """The loss and gradients at weights that are on trial, so BatchNorm's statistics stay."""
         kept = [(buffer, buffer.clone()) for buffer in self.net.buffers()]
-        (loss, _), _ = self._gradients(images, targets)
+        seen, self._on_trial = list(self._seen), True
+        try:
+            (loss, _), _ = super(Run, self).learn(*self._inputs)  # the swaps are in place already
+        finally:
+            self._seen[:], self._on_trial = seen, False
         for buffer, value in kept:
             buffer.copy_(value)
         for weight in self.net.parameters():
             if weight.grad is not None:
                 weight.grad = weight.grad.contiguous()  # L-BFGS takes a flat view
-        return loss * (self.h["loss_scale"] or self.h["batch_size"]) / len(images)
+        return self._scaled(loss, len(self._inputs[0]))
 
 
 def _name_of(piece: Any) -> str:

@@ -13,19 +13,10 @@ from torch import Tensor, nn
 from speedy.data.errors import BadInput, Diverged
 from speedy.recipe.data import Scale
 from speedy.recipe.evaluation import evaluate
-from speedy.recipe.network import (
-    memory_format,
-)
-from speedy.training.checks import (
-    _checked,
-)
-from speedy.training.device import (
-    PRECISIONS,
-    choose_device,
-)
-from speedy.training.records import (
-    stored_settings,
-)
+from speedy.recipe.network import memory_format
+from speedy.training.checks import _checked
+from speedy.training.device import PRECISIONS, choose_device
+from speedy.training.records import stored_settings
 
 
 def score(logits: Tensor, labels: Tensor) -> tuple[float, float]:

@@ -13,17 +13,14 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
+import mpmath
 import numpy as np
-import torch
 from filelock import FileLock
 
 from speedy.data.errors import BadInput
-from speedy.recipe.settings import Hyp, hyp
+from speedy.recipe.settings import TARGETS, Hyp, hyp
 from speedy.speed.basics import say
-from speedy.training.checks import (
-    _used,
-    settings,
-)
+from speedy.training.checks import _used, settings
 
 FORMAT = 1  # of result lines and of checkpoints
 
@@ -41,6 +38,11 @@ def source_lines() -> list[str]:
 def source_hash() -> str | None:
     source = "".join(source_lines())
     return hashlib.sha256(source.encode()).hexdigest()[:16] if source else None
+
+
+def by_other_code(record: dict[str, Any]) -> bool:
+    """Whether a stored run was made before this script was edited, or by another version."""
+    return str(record.get("source_hash")) != str(source_hash())  # an .npz stores None as text
 
 
 def stored_settings(h: Hyp) -> Hyp:
@@ -160,18 +162,27 @@ def read_results(path: Path, runs_only: bool = False) -> list[dict[str, Any]]:
     return records
 
 
+def target(recipe: str) -> float:
+    """The accuracy that a recipe aims at. One of your own aims as high as the default does."""
+    return TARGETS.get(recipe, TARGETS["speedy"])
+
+
+def _student_quantile(freedom: int) -> float:
+    """The t such that Student's distribution has 95% of its mass between -t and t."""
+
+    def excess(t: Any) -> Any:
+        return mpmath.betainc(0.5, freedom / 2, 0, t**2 / (freedom + t**2), regularized=True) - 0.95
+
+    return float(mpmath.findroot(excess, (1.9, 13), solver="bisect", tol=1e-12))
+
+
 def summary(accuracies: Sequence[float], recipe: str = "speedy") -> str:
     """Their mean and its interval, and how many reach what the recipe aims at."""
     n, mean, deviation = len(accuracies), statistics.mean(accuracies), statistics.stdev(accuracies)
-    # torch has Student's density but not its quantiles: add up slices from 0 until they hold 47.5%.
-    t = torch.linspace(0, 20, 200_001, dtype=torch.float64)
-    area = torch.cumulative_trapezoid(torch.distributions.StudentT(n - 1).log_prob(t).exp(), t)
-    quantile = t[(area < 0.475).sum() + 1]
-    reach = float(quantile) * deviation / math.sqrt(n)
-    target = 0.95 if recipe == "95" else 0.94
-    passed = sum(accuracy >= target for accuracy in accuracies)
+    reach = _student_quantile(n - 1) * deviation / math.sqrt(n)
+    passed = sum(accuracy >= target(recipe) for accuracy in accuracies)
     return (
         f"{n} runs: mean {mean:.2%}, deviation {100 * deviation:.2f} points, "
         f"95% interval {mean - reach:.2%} to {mean + reach:.2%}; "
-        f"{passed} of {n} passed {target:.0%}"
+        f"{passed} of {n} passed {target(recipe):.0%}"
     )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 from typing import Any
 
 import torch
@@ -11,41 +10,24 @@ from torch import Tensor
 
 from speedy.data.errors import BadInput, blame
 from speedy.data.load import load_data
-from speedy.data.pictures import (
-    read_picture,
-)
+from speedy.data.pictures import read_picture
 from speedy.data.progress import counted
-from speedy.data.selection import (
-    _data_id,
-    _noted,
-    _readings,
-    _stored_data_id,
-    _whole,
-    select,
-)
+from speedy.data.selection import _noted, _runs_on, _whole
 from speedy.recipe.data import Data
 from speedy.speed.basics import say
-from speedy.training.checkpoints import (
-    load_checkpoint,
-)
+from speedy.training.checkpoints import load_checkpoint
 from speedy.training.prediction import _logits, predict, score
-from speedy.training.records import (
-    stored_settings,
-)
-from speedy.training.train import (
-    _first_classes,
-)
+from speedy.training.records import stored_settings
+from speedy.training.train import _first_classes
 
 
 def _parts_to_score(record: dict[str, Any], data: Data) -> list[tuple[Tensor, Tensor, str]]:
     """Images, labels and what to call them. Only on the run's own data is the split the run's."""
     h = stored_settings(record["hyp"])
-    for form in _readings(data):
-        with contextlib.suppress(BadInput):  # other data may be too small for the run's split
-            if _data_id(form, h) == _stored_data_id(record):
-                parts = {"validation": select(form, h)[0]} if h["validation"] else {}
-                parts["test"] = form
-                return [(d.test_images, d.test_labels, f"{k} images") for k, d in parts.items()]
+    if images := _runs_on(data, h, [record])[1]:
+        parts = {"validation": images.data} if h["validation"] else {}
+        parts["test"] = images.given
+        return [(d.test_images, d.test_labels, f"{k} images") for k, d in parts.items()]
     unsplit = _noted(data).rows is not None
     scored = "all of it" if unsplit else "its test split"
     say(f"This is not the run's own data, so {scored} is scored; that may hold training images.")

@@ -16,37 +16,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speedy.data.arrays import (
-    ram,
-)
+from speedy.data.arrays import ram
 from speedy.data.errors import BadInput
 from speedy.data.load import DEMO, DEMO_HYP, _as_data
 from speedy.data.progress import progress
-from speedy.data.selection import (
-    _noted,
-    _select,
-)
+from speedy.data.selection import _noted, identify
+from speedy.recipe.any_model import _having
 from speedy.recipe.data import Data
-from speedy.recipe.network import (
-    SpeedyResNet,
-    _having,
-)
+from speedy.recipe.network import SpeedyResNet
 from speedy.recipe.schedule import Schedule
 from speedy.recipe.settings import Hyp
 from speedy.speed.basics import say
-from speedy.speed.run import (
-    Run,
-)
-from speedy.training.checkpoints import (
-    _inherited,
-    _read_checkpoint,
-    _stored_levels,
-    _take_over,
-)
-from speedy.training.checks import (
-    _REPLACED_BY,
-    settings,
-)
+from speedy.speed.run import Run
+from speedy.training.checkpoints import _inherited, _read_checkpoint, _stored_levels, _take_over
+from speedy.training.checks import _REPLACED_BY, settings
 from speedy.training.device import (
     PRECISIONS,
     Clocks,
@@ -57,11 +40,7 @@ from speedy.training.device import (
 )
 from speedy.training.hooks import _HookedRun, _name_of
 from speedy.training.prediction import finite, score
-from speedy.training.records import (
-    COLUMNS,
-    FORMAT,
-    source_hash,
-)
+from speedy.training.records import COLUMNS, FORMAT, source_hash
 
 
 def settings_for(data: Data, recipe: str, overrides: Hyp) -> Hyp:
@@ -269,7 +248,7 @@ def train(
         with clocks.on("setup"):
             data = _as_data(data, _stored_levels(saved))
             h = settings_for(data, recipe, overrides)
-            data, fingerprint, trained, scored = _select(data, h, indices)
+            data, fingerprint, trained, scored, *_ = identify(data, h, indices)
             name, split = prepare(where), "validation" if h["validation"] else "test"
             sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} {split}"
             show(f"{data.name}, {sizes} images | {recipe} | {name} | {precision} | seed {seed}")

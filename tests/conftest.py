@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 
 import pytest
@@ -14,6 +15,10 @@ with contextlib.suppress(ImportError):  # tests/test_cuda.py must run with pytes
     settings.load_profile("seeded")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every collection walks through all of torch
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
@@ -25,6 +30,36 @@ def pytest_runtest_setup(item):
 def seeded_and_offline(monkeypatch):
     torch.manual_seed(0)
     monkeypatch.setenv("SPEEDY_CIFAR_MIRROR", "offline://")  # no test can reach the real server
+
+
+@pytest.fixture(scope="session", autouse=True)
+def start_up_once_for_each_net():
+    """Half of a tiny run is the fp64 check and the count of FLOPs, which hang only on its shapes.
+
+    The first run of a stock net makes them, and its equals reuse them. Other nets, and edited
+    copies of main.py, make their own.
+    """
+
+    def once(method):
+        answers = {}
+
+        def remembered(run, *args):
+            if run._needs_python():
+                return method(run, *args)
+            learning = [p.requires_grad for p in run.net.parameters()]
+            switches = [run.h[key] for key in ("muon", "trim", "fold", "channels_last")]
+            shapes = run.net, learning, switches, list(run.phases), getattr(run, "_tricks", args)
+            key = repr([*shapes, run.device, run.dtype])
+            if key not in answers:
+                answers[key] = method(run, *args)
+            return answers[key]
+
+        return remembered
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("_try_swaps", "_count_flops"):
+            patch.setattr(main.Run, name, once(getattr(main.Run, name)))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -194,6 +194,7 @@ InteractiveShell.instance().run_cell(cell + "\\nnet.head, record['accuracy']").r
     assert "not CIFAR-10" in done.stdout and "with TTA" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_notebook_keeps_its_flags_and_data_and_can_look_at_the_run(tiny_file, tmp_path):
     code = f"""from IPython.core.interactiveshell import InteractiveShell
 shell = InteractiveShell.instance()

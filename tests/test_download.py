@@ -202,6 +202,7 @@ def test_the_usual_caches_come_first(server, tmp_path, capsys, place):
     assert PYTHON in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_several_processes_download_once(server):
     server.script = ["stall", "stall", "stall", "whole"]
     code = f"import main; main.ARCHIVES = {main.ARCHIVES}; print(len(main.load_data()[0]))"

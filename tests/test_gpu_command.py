@@ -3,6 +3,7 @@
 import os
 import time
 
+import pytest
 import torch
 
 import main
@@ -12,6 +13,7 @@ from tests.helpers import one_line, python
 SMALL = "--device cpu --recipes speedy --runs 2 --set width=8 batch_size=32 epochs=1".split()
 
 
+@pytest.mark.slow
 def test_it_runs_with_none_of_the_labs_libraries(tiny_file, tmp_path):
     for name in ("optuna", "hypothesis", "scipy", "matplotlib", "sqlalchemy"):
         (tmp_path / f"{name}.py").write_text("raise ModuleNotFoundError(name=__name__)")
@@ -41,6 +43,7 @@ def works(job):
     job.save({"seconds": 2.5, "accuracy": 0.25})
 
 
+@pytest.mark.slow
 def test_it_goes_on_past_a_crash_and_a_hang(tiny_file, tmp_path, monkeypatch, capsys):
     parts = [gpu._Part(f.__name__, n, f) for f, n in ((crashes, 1e6), (hangs, 1), (works, 300))]
     monkeypatch.setattr(gpu, "_parts", lambda _: parts)

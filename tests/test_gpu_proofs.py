@@ -162,6 +162,7 @@ def test_live_tensors_fit_two_gib_with_the_kernel_or_without(recipe):
     assert 60_000 * 3072 < tuned < plain <= 2 * 2**30
 
 
+@pytest.mark.slow
 @every_recipe
 def test_fp16_learns_as_fp32_does(demo, recipe):
     small = {"subset": 0.4, "batch_size": 64, "epochs": 3, "full_epochs": 1}
@@ -171,6 +172,7 @@ def test_fp16_learns_as_fp32_does(demo, recipe):
     assert max(cores.largest.values()) < 65504 / 4
 
 
+@pytest.mark.slow
 @every_recipe
 def test_fp16_gradients_at_full_size_neither_overflow_nor_vanish(demo, recipe):
     """One step of the real width and batch. docs/results.md has a whole run."""
@@ -197,6 +199,7 @@ def compiler(monkeypatch):
     return counter
 
 
+@pytest.mark.slow
 @every_recipe
 def test_a_battery_compiles_each_shape_once_and_in_the_warm_up(tiny, recipe, compiler):
     counts = []
@@ -210,6 +213,7 @@ def test_a_battery_compiles_each_shape_once_and_in_the_warm_up(tiny, recipe, com
     assert built == compiler.frame_count == phases + record["hyp"]["muon"]  # Muon is one more
 
 
+@pytest.mark.slow
 def test_inductor_trains_as_eager_does(tiny, recipe):
     torch._dynamo.reset()
     one_shape = {"epochs": 0.75, "start_scale": 1.0, "residual": recipe == "speedy"}

@@ -25,6 +25,7 @@ def check_against_pytorch(pool, device="cpu", shapes=SHAPES, dtypes=(torch.float
                 torch.testing.assert_close(*grads, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_kernel_in_tritons_interpreter():
     pytest.importorskip("triton")
     code = """import main, torch, tests.test_pool as t

@@ -310,6 +310,7 @@ def test_with_no_folder_it_fetches_the_set_once(file, tmp_path, monkeypatch, cap
     torch.testing.assert_close(file.load_cifar10(None), fetched)
 
 
+@pytest.mark.slow
 def test_copied_alone_it_learns_and_gives_the_mean(demo, recipe, tmp_path):
     x, y = demo.train_images[:360].permute(0, 2, 3, 1).numpy(), demo.train_labels[:360].numpy()
     write_cifar(tmp_path / "set", x, y)

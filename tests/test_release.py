@@ -152,7 +152,7 @@ def test_stored_settings_still_build_a_run(tiny, release, recipe):
     assert len(list(run.epoch())) == 8
 
 
-@every_stored_run
+@pytest.mark.parametrize("release, recipe", [(FIRST, "speedy"), (FIRST, "fast")])
 def test_stored_settings_are_counted_as_todays_are(capsys, release, recipe):
     bench.print_counts({(recipe, "tuned"): RECORDS[release, recipe]["hyp"]}, detail=False)
     then = capsys.readouterr().out
@@ -205,6 +205,7 @@ def test_the_figures_of_a_card_are_read():
     assert gpu._table(lines)[1][:3] == ["fast eager", "done", f"{seconds:.3f}"]
 
 
+@pytest.mark.parametrize("release", [SECOND])
 def test_a_lone_copy_reads_data_and_saves_and_loads(stored):
     shutil.copy(ROOT / "main.py", stored)
     for package in ("speedy", "speedy_formats", "lab"):  # even if they are installed

@@ -307,6 +307,7 @@ common.run_command(sweep.sweep)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shared", [False, True], ids=["file", "postgres"])
 def test_two_workers_share_a_study_and_one_is_killed(request, words, tmp_path, shared):
     url, log = request.getfixturevalue("postgres") if shared else None, tmp_path / "log"

@@ -49,6 +49,7 @@ def test_warming_up_leaves_no_trace(tiny, recipe, monkeypatch):
     torch.testing.assert_close(finish(started(tiny, recipe)).net.state_dict(), warm, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @every_recipe
 def test_the_demo_is_learnt_with_no_settings(demo, recipe):
     assert main.train(demo, recipe, verbose=False, eval_every=0)[1]["accuracy"] > 0.8
@@ -64,6 +65,7 @@ def test_colour_alone_does_not_separate_the_demo(demo):
     assert ((colours(demo.test_images) @ fit).argmax(1) == demo.test_labels).float().mean() < 0.15
 
 
+@pytest.mark.slow
 @pytest.mark.cifar
 def test_one_narrow_epoch_of_cifar_matches_a_plain_implementation(cifar):
     record = train(cifar, width=16, batch_size=100, epochs=1, precision="auto")[1]

@@ -308,7 +308,7 @@ def memory_format(h: Hyp) -> torch.memory_format:
 
 def _autocast(x: Tensor, on: bool = True) -> contextlib.AbstractContextManager[Any]:
     """Half-precision `x` turns autocast on. Weights stay fp32, so that small updates count."""
-    if (on and x.dtype.itemsize > 2) or not torch.amp.is_autocast_available(x.device.type):
+    if (on and x.dtype.itemsize > 2) or x.is_meta:  # that device has no autocast
         return contextlib.nullcontext()
     return torch.autocast(x.device.type, x.dtype, enabled=on, cache_enabled=False)
 

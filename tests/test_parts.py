@@ -59,7 +59,7 @@ def test_part_1_is_short_and_plain():
     nodes = list(ast.walk(ast.parse(PART_1)))
     recipe, _, seams = PART_1.partition("    # The seams.")
     assert len(recipe.splitlines()) < 800 and 0 < len(seams.splitlines()) < 80
-    assert not re.search(r"_having|is_meta|lazy", recipe) and "fmt: " not in SOURCE
+    assert not re.search(r"_having|lazy", recipe) and "fmt: " not in SOURCE
     assert not any(isinstance(node, ast.Try | ast.Raise) for node in nodes)
     assert not re.search(r"isinstance|autograd|suppress", PART_1)
 

@@ -102,6 +102,7 @@ hyp: Hyp = {
     "fold": True,  # run the whitening and the projection as one convolution
     "mask_pool": True,  # max-pool with a one-byte mask in place of int64 indices
     "graphs": True,  # on CUDA, record each shape of step once and replay it as one launch
+    "fused": True,  # on CUDA, run what lies between the convolutions as a few Triton kernels
 }
 
 RECIPES: dict[str, Hyp] = {  # a run's settings are `hyp | RECIPES[name]`
@@ -865,11 +866,13 @@ class Loop(RecipeLoop):
 import copy
 import functools
 import gc
+import hashlib
+import inspect
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 
 from torch.utils.flop_counter import FlopCounterMode
 from torch.utils.module_tracker import ModuleTracker
@@ -897,14 +900,49 @@ def _close(ours: Iterable[Tensor], plain: Iterable[Tensor], share: float) -> boo
     return all((a - b).norm() <= share * b.norm() + 1e-9 for a, b in pairs)
 
 
+# ---- Launching a Triton kernel -------------------------------------------------------------------
+# Kernels are plain functions until they are first launched: `triton.jit` reads the source, which a
+# pasted script may not have, and Triton itself is absent on Windows and macOS.
+
+
+try:
+    import triton.language as tl
+except Exception:
+    tl = None
+
+
+@functools.cache
+def _jitted(kernel: Any) -> Any:
+    """It may call the helpers named `_tl_*`. Its `tl.int32` arguments never cause a new build."""
+    import triton
+
+    names = dict(kernel.__globals__, tl=triton.language)
+    names |= {name: _jitted(names[name]) for name in kernel.__code__.co_names if name[:4] == "_tl_"}
+    function = FunctionType(kernel.__code__, names)
+    function.__annotations__ = kernel.__annotations__
+    sizes = [name for name, kind in kernel.__annotations__.items() if kind == "tl.int32"]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+def launch_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
+    """Every fused kernel goes through here, so that the lab can count them."""
+    _jitted(kernel)[grid](*arguments)
+
+
+def _kernels_take(x: Tensor, channels: int) -> bool:
+    """They count in int32, compute in fp32, and move channels eight at a time."""
+    floats = torch.float16, torch.bfloat16, torch.float32
+    return x.dtype in floats and channels % 8 == 0 and 0 < x[:, 0].numel() * channels < 2**30
+
+
+def _rows(x: Tensor) -> Tensor:
+    """(B, C, H, W) -> (B, H, W, C), which is how a channels-last map lies already."""
+    return x.permute(0, 2, 3, 1).contiguous()
+
+
 # ---- The max-pool --------------------------------------------------------------------------------
 # PyTorch's saves an int64 index for each window, as many bytes as its whole fp16 input. One byte
 # naming the winning corner is enough. As in PyTorch, NaN or the first of equals wins.
-
-
-with contextlib.suppress(Exception):  # absent on Windows and macOS; only the max-pool uses it
-    import triton
-    import triton.language as tl
 
 
 def pool_kernel(
@@ -939,7 +977,9 @@ def pool_kernel(
 
 @functools.cache
 def jitted_pool_kernel() -> Any:
-    return triton.jit(pool_kernel)  # not a decorator: this fails where the source cannot be read
+    import triton
+
+    return triton.jit(pool_kernel)
 
 
 def launch_pool(big: Tensor, small: Tensor, mask: Tensor, backward: bool) -> None:
@@ -1053,11 +1093,14 @@ def _trimmed(conv: Conv, x: Tensor) -> Tensor:
     return F.conv2d(PadTopLeft.apply(x), conv.weight, conv.bias, groups=conv.groups)
 
 
-def _folded(stem: Stem, x: Tensor) -> Tensor:
+def _folded_filters(stem: Stem, x: Tensor) -> Tensor:
     """The whitening and the projection are one linear map, so skip the 12 channels between."""
     with _autocast(x, on=False):
-        filters = torch.tensordot(stem.projection.weight, stem.filters, dims=1)
-    return F.conv2d(x, filters.to(x.dtype, memory_format=memory_format(stem.h)))
+        return torch.tensordot(stem.projection.weight, stem.filters, dims=1)
+
+
+def _folded(stem: Stem, x: Tensor) -> Tensor:
+    return F.conv2d(x, _folded_filters(stem, x).to(x.dtype, memory_format=memory_format(stem.h)))
 
 
 def _hooked(*owners: Any) -> bool:
@@ -1242,6 +1285,900 @@ def cuda_graph(
     return replay
 
 
+# ---- Pool, BatchNorm and activation in Triton: two passes forward and two backward ---------------
+# A map is a table with a row for each of its `count` positions and a column for each channel. A
+# program takes a tile of ROWS by LANES. Channels are given in `eights`, so that the compiler knows
+# that rows start on 16 bytes whatever the width. No sum is atomic, so a seed repeats.
+
+
+def _tl_tile(
+    first: tl.tensor, count: tl.tensor, C: tl.tensor, ROWS: tl.constexpr, LANES: tl.constexpr
+) -> tl.tuple:
+    """Rows (ROWS, 1) from `first` on, this program's channels (LANES,), and which pairs exist."""
+    row = first + tl.arange(0, ROWS)[:, None]
+    c = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    return row, c, (row < count) & (c < C)
+
+
+def _tl_pool(
+    x: tl.tensor,
+    row: tl.tensor,
+    c: tl.tensor,
+    live: tl.tensor,
+    H: tl.tensor,
+    W: tl.tensor,
+    C: tl.tensor,
+) -> tl.tuple:
+    """Each window's maximum and its corner. As in PyTorch, NaN or the first of equals wins."""
+    line, col = row // (W // 2), row % (W // 2)  # lines count on through the batch
+    window = x + ((line // (H // 2) * H + line % (H // 2) * 2) * W + col * 2) * C + c
+    best = tl.load(window, live, 0.0).to(tl.float32)
+    winner = tl.zeros_like(best).to(tl.uint8)
+    for k in tl.static_range(1, 4):
+        value = tl.load(window + (k // 2 * W + k % 2) * C, live, 0.0).to(tl.float32)
+        wins = (value > best) | (value != value)
+        best, winner = tl.where(wins, value, best), tl.where(wins, k, winner)
+    return best, winner
+
+
+def _tl_merge(seen: tl.tensor, mean: tl.tensor, squares: tl.tensor) -> tl.tuple:
+    """Counts, means and sums of squared deviations of several samples -> those of their union.
+
+    Everything is a difference from a nearby value. E[x^2] - E[x]^2 would lose the variance of a
+    channel that is far from 0, and give a constant one some.
+    """
+    total = tl.sum(seen, 0)
+    nearby = tl.max(tl.where(seen > 0, mean, -float("inf")), 0)
+    centre = nearby + tl.sum(seen * (mean - nearby), 0) / total
+    return total, centre, tl.sum(squares + seen * (mean - centre) * (mean - centre), 0)
+
+
+def _tl_store_partial(
+    partial: tl.tensor, kind: tl.tensor, c: tl.tensor, C: tl.tensor, values: tl.tensor
+) -> None:
+    """`partial` is (kinds, C, programs)."""
+    tl.store(partial + (kind * C + c) * tl.num_programs(0) + tl.program_id(0), values, c < C)
+
+
+def _tl_normalise(
+    value: tl.tensor, norm: tl.tuple, eps: tl.tensor, c: tl.tensor, C: tl.tensor
+) -> tl.tuple:
+    """The standardised value, BatchNorm's output, and its slope. `norm` is as `_Block` says."""
+    mean, variance = tl.load(norm[0] + c, c < C, 0.0), tl.load(norm[1] + c, c < C, 1.0)
+    weight, bias = tl.load(norm[2] + c, c < C, 0.0), tl.load(norm[3] + c, c < C, 0.0)
+    scale = tl.rsqrt(variance + eps)
+    standard = (value - mean) * scale
+    return standard, standard * weight + bias, scale * weight
+
+
+def _tl_gate(z: tl.tensor, GELU: tl.constexpr) -> tl.tuple:
+    """GELU and SiLU are each z times a gate. This gives the gate, and its slope."""
+    if GELU:
+        gate = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)  # the normal distribution
+        slope = tl.exp(-0.5 * z * z) * 0.3989422804014327  # and its density
+    else:
+        gate = tl.sigmoid(z)
+        slope = gate * (1 - gate)
+    return gate, slope
+
+
+def _pool_and_measure(
+    x: tl.tensor,  # (B, H, W, C)
+    pooled: tl.tensor,  # (count, C), or None for no pool
+    mask: tl.tensor,  # the same: each window's winning corner
+    partial: tl.tensor,  # (3, C, programs): the count, mean and squares of each program's rows
+    count: tl.int32,
+    H: tl.int32,
+    W: tl.int32,
+    eights: tl.int32,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Forward, first pass. Each place in the tile keeps Welford's running mean and squares."""
+    C, first = 8 * eights, tl.program_id(0) * ROWS
+    seen = tl.zeros((ROWS, 1), tl.float32)
+    mean, squares = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
+    while first < count:
+        row, c, live = _tl_tile(first, count, C, ROWS, LANES)
+        if pooled is not None:
+            value, winner = _tl_pool(x, row, c, live, H, W, C)
+            tl.store(pooled + row * C + c, value, live)
+            tl.store(mask + row * C + c, winner, live)
+        else:
+            value = tl.load(x + row * C + c, live, 0.0).to(tl.float32)
+        seen += (row < count).to(tl.float32)
+        surprise = tl.where(live, value - mean, 0.0)
+        mean += surprise * (1 / tl.maximum(seen, 1.0))
+        squares += surprise * (value - mean)
+        first += tl.num_programs(0) * ROWS
+    merged = _tl_merge(tl.broadcast_to(seen, (ROWS, LANES)), mean, squares)
+    channels = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    for kind in tl.static_range(3):
+        _tl_store_partial(partial, kind, channels, C, merged[kind])
+
+
+def _finish_statistics(
+    partial: tl.tensor,
+    statistics: tl.tensor,  # (2, C): the batch's mean and variance
+    running_mean: tl.tensor,
+    running_var: tl.tensor,
+    batches: tl.tensor,  # BatchNorm's count of them
+    momentum: tl.tensor,
+    programs: tl.int32,
+    MOST: tl.constexpr,
+) -> None:
+    """Between the passes: a program for each channel."""
+    c, C, p = tl.program_id(0), tl.num_programs(0), tl.arange(0, MOST)
+    place, live = partial + c * programs + p, p < programs
+    seen = tl.load(place, live, 0.0)
+    means = tl.load(place + C * programs, live, 0.0)
+    total, mean, squares = _tl_merge(seen, means, tl.load(place + 2 * C * programs, live, 0.0))
+    tl.store(statistics + c, mean)
+    tl.store(statistics + C + c, squares / total)
+    unbiased = squares / (total - 1)
+    tl.store(running_mean + c, (1 - momentum) * tl.load(running_mean + c) + momentum * mean)
+    tl.store(running_var + c, (1 - momentum) * tl.load(running_var + c) + momentum * unbiased)
+    if c == 0:
+        tl.store(batches, tl.load(batches) + 1)
+
+
+def _normalise_and_activate(
+    x: tl.tensor,
+    shortcut: tl.tensor,  # or None
+    y: tl.tensor,
+    norm: tl.tuple,
+    eps: tl.tensor,
+    count: tl.int32,
+    H: tl.int32,
+    W: tl.int32,
+    eights: tl.int32,
+    POOL: tl.constexpr,
+    GELU: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Forward, second pass. Evaluation knows its statistics, so there this pools too, alone."""
+    C = 8 * eights
+    row, c, live = _tl_tile(tl.program_id(0) * ROWS, count, C, ROWS, LANES)
+    if POOL:
+        value, _ = _tl_pool(x, row, c, live, H, W, C)
+    else:
+        value = tl.load(x + row * C + c, live, 0.0).to(tl.float32)
+    z = _tl_normalise(value, norm, eps, c, C)[1]
+    result = z * _tl_gate(z, GELU)[0]
+    if shortcut is not None:
+        result += tl.load(shortcut + row * C + c, live, 0.0).to(tl.float32)
+    tl.store(y + row * C + c, result, live)
+
+
+def _tl_back(
+    x: tl.tensor,
+    dy: tl.tensor,
+    norm: tl.tuple,
+    eps: tl.tensor,
+    row: tl.tensor,
+    c: tl.tensor,
+    live: tl.tensor,
+    C: tl.tensor,
+    GELU: tl.constexpr,
+) -> tl.tuple:
+    """The gradient at BatchNorm's output. Computing that output again beats storing it."""
+    value = tl.load(x + row * C + c, live, 0.0).to(tl.float32)
+    standard, z, gain = _tl_normalise(value, norm, eps, c, C)
+    gate, slope = _tl_gate(z, GELU)
+    dz = tl.load(dy + row * C + c, live, 0.0).to(tl.float32) * (gate + z * slope)
+    return dz, standard, gain
+
+
+def _sum_gradient(
+    x: tl.tensor,  # (count, C), after any pool
+    dy: tl.tensor,
+    partial: tl.tensor,  # (2, C, programs): shares of the gradients of the bias and the weight
+    norm: tl.tuple,
+    eps: tl.tensor,
+    count: tl.int32,
+    eights: tl.int32,
+    GELU: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Backward, first pass."""
+    C, first = 8 * eights, tl.program_id(0) * ROWS
+    sums, products = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
+    while first < count:
+        row, c, live = _tl_tile(first, count, C, ROWS, LANES)
+        dz, standard, _ = _tl_back(x, dy, norm, eps, row, c, live, C, GELU)
+        sums += dz
+        products += dz * standard
+        first += tl.num_programs(0) * ROWS
+    channels = tl.program_id(1) * LANES + tl.arange(0, LANES)
+    _tl_store_partial(partial, 0, channels, C, tl.sum(sums, 0))
+    _tl_store_partial(partial, 1, channels, C, tl.sum(products, 0))
+
+
+def _spread_gradient(
+    x: tl.tensor,
+    dy: tl.tensor,
+    mask: tl.tensor,  # or None for no pool
+    dx: tl.tensor,  # (B, H, W, C)
+    totals: tl.tensor,  # (2, C): the gradients of the bias and the weight
+    norm: tl.tuple,
+    eps: tl.tensor,
+    count: tl.int32,
+    H: tl.int32,
+    W: tl.int32,
+    eights: tl.int32,
+    GELU: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """Backward, second pass: through BatchNorm, and then to each window's winner."""
+    C = 8 * eights
+    row, c, live = _tl_tile(tl.program_id(0) * ROWS, count, C, ROWS, LANES)
+    dz, standard, gain = _tl_back(x, dy, norm, eps, row, c, live, C, GELU)
+    # The batch's mean and deviation take up these two parts of the gradient.
+    shift = tl.load(totals + c, c < C, 0.0) / count
+    stretch = tl.load(totals + C + c, c < C, 0.0) / count
+    grad = (dz - shift - standard * stretch) * gain
+    if mask is None:
+        tl.store(dx + row * C + c, grad, live)
+    else:
+        line, left = row // (W // 2), row % (W // 2) * 2
+        top = line % (H // 2) * 2
+        window = dx + ((line // (H // 2) * H + top) * W + left) * C + c
+        winner = tl.load(mask + row * C + c, live, 0)
+        for k in tl.static_range(4):
+            tl.store(window + (k // 2 * W + k % 2) * C, tl.where(winner == k, grad, 0.0), live)
+        # An odd map's last row and column are in no window. Those beside them write their zeros.
+        below, beside = live & (top == H - 3), live & (left == W - 3)
+        for k in tl.static_range(2):
+            tl.store(window + (2 * W + k) * C, 0.0, below)
+            tl.store(window + (k * W + 2) * C, 0.0, beside)
+        tl.store(window + (2 * W + 2) * C, 0.0, below & beside)
+
+
+# ---- A `Group` by those kernels: all that lies between two convolutions is one function ----------
+
+
+_TILE = 32, 64  # positions by channels: each of 128 threads takes 16 bytes of fp16, twice
+_MOST_PROGRAMS = 1024  # of a pass that sums: enough to fill a GPU, and few enough to add up in one
+
+
+def _grid(x: Tensor, summing: bool = False) -> tuple[int, int]:
+    """The programs for a (B, H, W, C) map. In a pass that sums, each takes many tiles."""
+    down, across = math.ceil(x[..., 0].numel() / _TILE[0]), math.ceil(x.shape[3] / _TILE[1])
+    return min(down, math.ceil(_MOST_PROGRAMS / across)) if summing else down, across
+
+
+def _output_like(x: Tensor, pool: bool) -> Tensor:
+    batch, height, width, channels = x.shape
+    return x.new_empty(batch, height // 2, width // 2, channels) if pool else torch.empty_like(x)
+
+
+def _activated(x: Tensor, shortcut: Any, norm: Any, eps: float, pool: bool, gelu: bool) -> Tensor:
+    y = _output_like(x, pool)
+    sizes = y[..., 0].numel(), x.shape[1], x.shape[2], x.shape[3] // 8
+    arguments = x, shortcut, y, norm, eps, *sizes, pool, gelu, *_TILE
+    launch_kernel(_normalise_and_activate, _grid(y), *arguments)
+    return y
+
+
+class _Block(torch.autograd.Function):
+    """In training, on (B, H, W, C). The kernels' `norm` is (mean, variance, weight, bias)."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, shortcut: Any, weight: Tensor, bias: Tensor, *how: Any
+    ) -> Tensor:
+        layer, pool, ctx.gelu = how
+        ctx.shape, ctx.eps, channels = x.shape, float(layer.eps), x.shape[3]
+        small = _output_like(x, pool) if pool else x
+        mask = torch.empty_like(small, dtype=torch.uint8) if pool else None
+        ctx.sizes = small[..., 0].numel(), x.shape[1], x.shape[2], channels // 8
+        grid = _grid(small, summing=True)
+        partial = weight.new_empty(3, channels, grid[0])
+        tensors = x, small if pool else None, mask, partial
+        launch_kernel(_pool_and_measure, grid, *tensors, *ctx.sizes, *_TILE)
+
+        statistics = weight.new_empty(2, channels)
+        running = layer.running_mean, layer.running_var, layer.num_batches_tracked
+        numbers = float(layer.momentum), grid[0], _MOST_PROGRAMS
+        launch_kernel(_finish_statistics, (channels,), partial, statistics, *running, *numbers)
+        norm = *statistics, weight, bias
+        ctx.save_for_backward(small, mask, *norm)
+        return _activated(small, shortcut, norm, ctx.eps, False, ctx.gelu)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        small, mask, *norm = ctx.saved_tensors
+        dy, grid = dy.contiguous(), _grid(small, summing=True)
+        count, _, _, eights = ctx.sizes
+        partial = norm[0].new_empty(2, small.shape[3], grid[0])
+        arguments = small, dy, partial, tuple(norm), ctx.eps, count, eights, ctx.gelu, *_TILE
+        launch_kernel(_sum_gradient, grid, *arguments)
+
+        totals, dx = partial.sum(2), dy.new_empty(ctx.shape)
+        tensors = small, dy, mask, dx, totals, tuple(norm)
+        numbers = ctx.eps, *ctx.sizes, ctx.gelu, *_TILE
+        launch_kernel(_spread_gradient, _grid(small), *tensors, *numbers)
+        for_shortcut = dy if ctx.needs_input_grad[1] else None
+        return dx, for_shortcut, totals[1], totals[0], None, None, None
+
+
+def _block_suits(group: Any, norm: Any, x: Tensor, pool: bool, shortcut: Any) -> bool:
+    """Whether the kernels compute these very layers, and take this map."""
+    if type(norm) is not BatchNorm or group.activation not in (F.gelu, F.silu):
+        return False
+    if pool and group.pool not in (plain_pool, best_pool):
+        return False
+    if shortcut is not None and (shortcut.shape, shortcut.dtype) != (x.shape, x.dtype):
+        return False
+    vectors = norm.running_mean, norm.running_var, norm.weight, norm.bias
+    if any(t is None or (t.dtype, t.shape) != (torch.float32, x.shape[1:2]) for t in vectors):
+        return False
+    if norm.training:
+        height, width = (side // 2 if pool else side for side in x.shape[2:])
+        usual = norm.track_running_stats and norm.momentum is not None
+        possible = usual and len(x) * height * width > 1  # one value has no variance
+    else:
+        possible = not torch.is_grad_enabled()  # evaluation has no backward pass
+    return possible and _kernels_take(x, x.shape[1])
+
+
+def _fused_block(group: Any, norm: Any, x: Tensor, pool: bool, shortcut: Any) -> Tensor:
+    x, gelu = _rows(x), group.activation is F.gelu
+    shortcut = None if shortcut is None else _rows(shortcut)
+    if norm.training:
+        y = _Block.apply(x, shortcut, norm.weight, norm.bias, norm, pool, gelu)
+    else:
+        known = norm.running_mean, norm.running_var, norm.weight, norm.bias
+        y = _activated(x, shortcut, known, float(norm.eps), pool, gelu)
+    return y.permute(0, 3, 1, 2)
+
+
+def _plain_block(group: Any, norm: Any, x: Tensor, pool: bool, shortcut: Any) -> Tensor:
+    y = group.activation(norm(group.pool(x) if pool else x))
+    return y if shortcut is None else shortcut + y
+
+
+def _fused_group(group: Any, x: Tensor) -> Tensor:
+    """`Group.forward`. Each half that the kernels do not suit runs as it does there."""
+
+    def block(*arguments: Any) -> Tensor:
+        return (_fused_block if _block_suits(*arguments) else _plain_block)(*arguments)
+
+    x = block(group, group.norm1, group.conv1(x), True, None)
+    return block(group, group.norm2, group.conv2(x), False, x if group.residual else None)
+
+
+# ---- The stem and its GELU as one kernel: three channels fill no tensor core of cuDNN's ----------
+
+
+_STEM_TILE = 128, 32  # positions by outputs
+
+
+def _stem_kernel(
+    x: tl.tensor,  # (B, H, W, C)
+    filters: tl.tensor,  # (distinct, 2, 2, C); any outputs beyond those are their negatives
+    bias: tl.tensor,  # or None
+    y: tl.tensor,  # (B, H - 1, W - 1, outputs)
+    count: tl.int32,
+    H: tl.int32,
+    W: tl.int32,
+    C: tl.int32,
+    distinct: tl.int32,
+    eights: tl.int32,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    """A matrix product of patches and filters, sixteen of a patch's values at a time."""
+    outputs = 8 * eights
+    row, out, live = _tl_tile(tl.program_id(0) * ROWS, count, outputs, ROWS, LANES)
+    line = row // (W - 1)  # lines count on through the batch
+    corner = x + ((line // (H - 1) * H + line % (H - 1)) * W + row % (W - 1)) * C
+    z, first = tl.zeros((ROWS, LANES), tl.float32), 0 * C
+    while first < 4 * C:
+        k = first + tl.arange(0, 16)
+        place = k // (2 * C) * W * C + k % (2 * C)  # a patch is two runs of 2C values
+        patches = tl.load(corner + place, (row < count) & (k < 4 * C), 0.0).to(tl.float32)
+        weights = tl.load(filters + out % distinct * 4 * C + k[:, None], k[:, None] < 4 * C, 0.0)
+        weights = weights.to(x.dtype.element_ty).to(tl.float32)  # rounded, as autocast would
+        if x.dtype.element_ty == tl.float32:
+            z += tl.dot(patches, weights, input_precision="ieee")
+        else:  # tf32 holds every value of fp16 and bf16
+            z += tl.dot(patches, weights, input_precision="tf32")
+        first += 16
+    z = tl.where(out < distinct, z, -z)
+    if bias is not None:
+        z += tl.load(bias + out, out < outputs, 0.0)
+    tl.store(y + row * outputs + out, z * _tl_gate(z, True)[0], live)
+
+
+def _stem_suits(stem: Any, x: Tensor) -> bool:
+    """The kernel has no backward pass, so nothing here may need a gradient."""
+    if stem.h["both_signs"]:
+        outputs, learns = 2 * len(stem.filters), stem.bias_learns and stem.bias.requires_grad
+    elif type(stem.projection) is nn.Linear and stem.projection.bias is None:
+        outputs, learns = len(stem.projection.weight), stem.projection.weight.requires_grad
+    else:
+        return False
+    if torch.is_grad_enabled() and (learns or x.requires_grad or stem.filters.requires_grad):
+        return False
+    usual = stem.filters.dtype == torch.float32 and stem.filters.shape[1:] == (x.shape[1], 2, 2)
+    return usual and x.shape[1] <= outputs and _kernels_take(x, outputs)
+
+
+def _launch_stem(x: Tensor, filters: Tensor, bias: Tensor | None, outputs: int) -> Tensor:
+    batch, channels, height, width = x.shape
+    y = x.new_empty(batch, height - 1, width - 1, outputs)
+    count = y[..., 0].numel()
+    grid = math.ceil(count / _STEM_TILE[0]), math.ceil(outputs / _STEM_TILE[1])
+    sizes = count, height, width, channels, len(filters), outputs // 8
+    launch_kernel(_stem_kernel, grid, _rows(x), _rows(filters), bias, y, *sizes, *_STEM_TILE)
+    return y.permute(0, 3, 1, 2)
+
+
+def _fused_stem(stem: Any, x: Tensor) -> Tensor:
+    """`Stem.forward`, once it has stopped learning, and in evaluation."""
+    if not _stem_suits(stem, x):
+        return Stem.forward(stem, x)
+    if stem.h["both_signs"]:
+        return _launch_stem(x, stem.filters, stem.bias, 2 * len(stem.filters))
+    filters = _folded_filters(stem, x)
+    return _launch_stem(x, filters, None, len(filters))
+
+
+# ---- Muon's momentum and update in Triton: one launch on each side of `orthogonalise` ------------
+
+
+_AT_ONCE = 4  # weights a launch: the widest stack of the recipes
+_MUON_BLOCK = 512  # values of a filter that one program takes
+
+
+def _tl_chosen(tensors: tl.tuple) -> tl.tensor:
+    """This program's one of the launch's tensors."""
+    chosen = tensors[0]
+    for k in tl.static_range(1, len(tensors)):
+        if tl.program_id(2) == k:
+            chosen = tensors[k]
+    return chosen
+
+
+def _tl_places(shapes: tl.tensor, eights: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+    """Where this program's values lie in its weight and in the stack, and which exist in each."""
+    row, which = tl.program_id(0), tl.program_id(2)
+    col = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    rows, columns = tl.load(shapes + 2 * which), 8 * tl.load(shapes + 2 * which + 1)
+    slot = (which * tl.num_programs(0) + row) * (8 * eights) + col
+    return row * columns + col, (row < rows) & (col < columns), slot, col < 8 * eights
+
+
+def _gather_momentum(
+    grads: tl.tuple,
+    velocities: tl.tuple,
+    momentum: tl.tensor,
+    stack: tl.tensor,  # (weights, rows, 8 * eights)
+    shapes: tl.tensor,  # (weights, 2): each one's own rows and eights
+    eights: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Nesterov's update goes into the stack, with zeros round it."""
+    place, live, slot, in_stack = _tl_places(shapes, eights, BLOCK)
+    grad = tl.load(_tl_chosen(grads) + place, live, 0.0)
+    velocity = _tl_chosen(velocities) + place
+    faster = momentum * tl.load(velocity, live, 0.0) + grad
+    tl.store(velocity, faster, live)
+    tl.store(stack + slot, grad + momentum * faster, in_stack)
+
+
+def _apply_update(
+    weights: tl.tuple,
+    rate: tl.tensor,
+    decay: tl.tensor,
+    stack: tl.tensor,
+    shapes: tl.tensor,
+    eights: tl.int32,
+    BLOCK: tl.constexpr,
+) -> None:
+    place, live, slot, _ = _tl_places(shapes, eights, BLOCK)
+    weight, lr = _tl_chosen(weights) + place, tl.load(rate)
+    moved = tl.load(weight, live) - lr * tl.load(stack + slot, live).to(tl.float32)
+    tl.store(weight, moved * (1 - lr * decay), live)
+
+
+@functools.cache
+def _table_of(shapes: tuple[tuple[int, int], ...], device: torch.device) -> Tensor:
+    """Uploaded once, in the warm-up, and kept: graphs hold its address."""
+    return torch.tensor(shapes, dtype=torch.int32, device=device)
+
+
+def _launch_on_stack(kernel: Any, stack: Tensor, lists: list[list[Tensor]], *numbers: Any) -> None:
+    """Each list has a tensor for each matrix of the stack. Short launches repeat their first."""
+    for first in range(0, len(stack), _AT_ONCE):
+        part = slice(first, first + _AT_ONCE)
+        shapes = _table_of(tuple((len(t), t[0].numel() // 8) for t in lists[0][part]), stack.device)
+        tensors = [(*each[part], *[each[first]] * _AT_ONCE)[:_AT_ONCE] for each in lists]
+        grid = stack.shape[1], math.ceil(stack.shape[2] / _MUON_BLOCK), len(shapes)
+        layout = stack[part], shapes, stack.shape[2] // 8, _MUON_BLOCK
+        launch_kernel(kernel, grid, *tensors, *numbers, *layout)
+
+
+def _muon_suits(tensors: list[Tensor]) -> bool:
+    """All in one layout, so that a filter's values lie in the same order in each."""
+    return all(
+        t.dtype == torch.float32
+        and t.ndim == 4
+        and t.is_contiguous(memory_format=torch.channels_last)
+        and t[0].numel() % 8 == 0
+        for t in tensors
+    )
+
+
+def _fused_muon_update(
+    weights: list[Tensor],
+    grads: list[Tensor],
+    velocities: list[Tensor],
+    rate: Any,
+    momentum: float,
+    decay: float,
+    dtype: torch.dtype,
+) -> None:
+    """`_stacked_muon_update`, in two passes over the weights."""
+    if not _muon_suits(weights + grads + velocities):
+        return _stacked_muon_update(weights, grads, velocities, rate, momentum, decay, dtype)
+    rate = rate if torch.is_tensor(rate) else weights[0].new_full((), rate)  # one build for both
+    for alike in _stacks(weights):
+        ws, gs, vs = ([each[i] for i in alike] for each in (weights, grads, velocities))
+        stack = ws[0].new_empty(len(ws), max(map(len, ws)), max(w[0].numel() for w in ws))
+        _launch_on_stack(_gather_momentum, stack, [gs, vs], float(momentum))
+        steps = orthogonalise(stack, dtype).contiguous()
+        _launch_on_stack(_apply_update, steps, [ws], rate, float(decay))
+
+
+# ---- The convolutions' weights in half precision: one launch, where autocast takes one each ------
+# They are made as a step begins, and not as Muon ends the one before. So they follow every change
+# between the two: a rescale, the EMA, or a callback's write to `.data`, which nothing could detect.
+
+
+def _copies(tensors: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    copies = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+    torch._foreach_copy_(copies, list(tensors))
+    return copies
+
+
+class _HalfCopies(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, dtype: torch.dtype, *weights: Tensor) -> Any:
+        ctx.set_materialize_grads(False)  # an unused weight keeps having no gradient
+        return tuple(_copies(weights, dtype))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Any) -> Any:
+        wide = iter(_copies([grad for grad in grads if grad is not None], torch.float32))
+        return None, *(None if grad is None else next(wide) for grad in grads)
+
+
+def _learning_convs(groups: nn.Module) -> list[Any]:
+    convs = [layer for layer in groups.modules() if type(layer) is Conv]
+    return [c for c in convs if c.weight.requires_grad and c.weight.dtype == torch.float32]
+
+
+def _with_half_copies(groups: Any, x: Tensor) -> Tensor:
+    """`nn.Sequential.forward`, with the copies in the weights' places."""
+    convs = _learning_convs(groups)
+    if not convs or x.dtype.itemsize > 2:
+        return nn.Sequential.forward(groups, x)
+    halves = _HalfCopies.apply(x.dtype, *(conv.weight for conv in convs))
+    with _swapped([(c._parameters, "weight", half) for c, half in zip(convs, halves, strict=True)]):
+        return nn.Sequential.forward(groups, x)
+
+
+# ---- Trying a fused layer against Part 1's, on the run's own device and shapes -------------------
+
+
+_Call = Callable[[], list[Tensor]]  # does some work, and gives all that came of it
+_Pair = tuple[_Call, _Call]  # the fused way, and the plain way
+
+
+class _Case(NamedTuple):
+    """One shape of batch that a run meets, and how often."""
+
+    phase: Phase
+    training: bool
+    times: int
+
+
+def _inputs_of(twin: nn.Module, images: Tensor) -> dict[nn.Module, Tensor]:
+    """What each module is given first, in a pass over these images."""
+    inputs: dict[nn.Module, Tensor] = {}
+
+    def keep(module: nn.Module, given: Any) -> None:
+        if type(module) in (Stem, Group):
+            inputs.setdefault(module, given[0])
+
+    with nn.modules.module.register_module_forward_pre_hook(keep), torch.no_grad():
+        forward(twin.train(), images)
+    return inputs
+
+
+def _there_and_back(function: Any, layer: Any, x: Tensor, tricks: set[str]) -> _Call:
+    """`function(layer, x)` on a copy of the layer; in training, its gradients too."""
+    layer = copy.deepcopy(layer)
+    learning = [t for t in (x, *layer.parameters()) if t.requires_grad]
+
+    @functools.cache
+    def pull(shape: torch.Size) -> Tensor:
+        """Both ways get the same, and it is small enough for its sums to fit fp16."""
+        rng = torch.Generator(x.device).manual_seed(0)
+        noise = 1 + torch.randn(shape, device=x.device, generator=rng)
+        noise /= math.sqrt(noise[:, 0].numel())
+        return noise.to(x.dtype, memory_format=torch.channels_last)
+
+    def call() -> list[Tensor]:
+        with torch.set_grad_enabled(layer.training), _swapped(_swaps(layer, tricks)), _autocast(x):
+            y = function(layer, x)
+        if not y.requires_grad:
+            return [y, *layer.buffers()]
+        return [y.detach(), *torch.autograd.grad(y, learning, pull(y.shape)), *layer.buffers()]
+
+    return call
+
+
+def _group_pairs(group: Any, inputs: Any, dtype: torch.dtype, tricks: set[str]) -> list[_Pair]:
+    x = inputs[group].detach().requires_grad_()
+    with torch.no_grad(), _autocast(x):
+        maps = group.conv1(x)
+        halves = (group.norm1, maps, True), (group.norm2, maps, False)
+        if not any(_block_suits(group, *half, None) for half in halves):
+            return []
+    fused, plain = (_there_and_back(f, group, x, tricks) for f in (_fused_group, Group.forward))
+    return [(fused, plain)]
+
+
+def _stem_pairs(stem: Any, inputs: Any, dtype: torch.dtype, tricks: set[str]) -> list[_Pair]:
+    x = inputs[stem]
+    with torch.set_grad_enabled(stem.training):
+        if not _stem_suits(stem, x):
+            return []
+    fused, plain = (_there_and_back(f, stem, x, tricks) for f in (_fused_stem, Stem.forward))
+    return [(fused, plain)]
+
+
+def _cast_pairs(groups: Any, inputs: Any, dtype: torch.dtype, tricks: set[str]) -> list[_Pair]:
+    weights = [conv.weight for conv in _learning_convs(groups)]
+
+    def casting(together: bool) -> list[Tensor]:
+        halves = _HalfCopies.apply(dtype, *weights) if together else [w.to(dtype) for w in weights]
+        values = [half.detach() for half in halves]
+        return [*values, *torch.autograd.grad(halves, weights, values)]
+
+    pair = functools.partial(casting, True), functools.partial(casting, False)
+    return [pair] if groups.training and weights and dtype.itemsize == 2 else []
+
+
+def _muon_pairs(muon: Any, inputs: Any, dtype: torch.dtype, tricks: set[str]) -> list[_Pair]:
+    """Against the stacks, which have been shown to equal Part 1's update, and are faster."""
+    noise = [[torch.randn_like(weight) for weight in muon.weights] for _ in range(3)]
+    rate = torch.full((), 0.2, device=noise[0][0].device)
+
+    def updating(update: Any) -> _Call:
+        weights, grads, velocities = ([t / 100 for t in each] for each in noise)  # steps show
+
+        def call() -> list[Tensor]:
+            update(weights, grads, velocities, rate, 0.6, 0.5, muon.dtype)
+            return weights + velocities
+
+        return call
+
+    pair = updating(_fused_muon_update), updating(_stacked_muon_update)
+    return [pair] if _muon_suits(muon.weights) else []
+
+
+def _agree(fused: list[Tensor], plain: list[Tensor], dtype: torch.dtype) -> bool:
+    """To rounding, both on the whole and in the worst place. NaN agrees with nothing."""
+    share = 0.1 if dtype == torch.bfloat16 else 0.02
+    return all(
+        (a.float() - b.float()).norm(p) <= share * b.float().norm(p)
+        for a, b in zip(fused, plain, strict=True)
+        for p in (2, math.inf)
+    )
+
+
+def _seconds_in_a_graph(calls: list[_Call], device: torch.device) -> float:
+    """Of all the calls together, and without Python's time to launch them."""
+    anchor = torch.zeros((), device=device)  # tells `cuda_graph` the device
+    pool = torch.cuda.graph_pool_handle()
+    replay = cuda_graph(lambda _: [call() for call in calls], nn.Identity(), anchor, pool=pool)
+    laps = []
+    for _ in range(2):  # the first may meet a card that is still waking
+        started = now(device)
+        for _ in range(10):
+            replay(anchor)
+        laps.append((now(device) - started) / 10)
+    return min(laps)
+
+
+# ---- The families of fused kernels, and when each may run ----------------------------------------
+
+
+_KERNEL_DEVICES = ("cuda",)
+
+# The kernels stand in for these, so they would undo an edit, and not every edit shows in a trial.
+# If you change one for good, make the kernels agree, and put its new `_hash_of_code` here.
+_STOCK_CODE = {
+    "Group": "0cc935a3",
+    "BatchNorm": "ca7ab0a3",
+    "plain_pool": "32fac660",
+    "Stem": "b575a49c",
+    "Conv": "98e322f1",
+    "Muon": "cf02ec34",
+    "muon_update": "4bc875b7",
+}
+
+
+def _hash_of_code(thing: Any) -> str:
+    """Of a function's text, or that of a class's methods, less comments and empty lines."""
+
+    def text_of(function: Any) -> str:
+        if not inspect.isfunction(function):
+            return repr(function)
+        if function.__globals__.get("__name__", "").startswith("torch."):  # as `no_grad` wraps it
+            return text_of(getattr(function, "__wrapped__", None))
+        return inspect.getsource(function.__code__)
+
+    parts = vars(thing).values() if inspect.isclass(thing) else [thing]
+    text = "".join(text_of(part) for part in parts if callable(part))
+    lines = (line.partition("#")[0].rstrip() for line in text.splitlines())
+    return hashlib.sha256("\n".join(filter(None, lines)).encode()).hexdigest()[:8]
+
+
+def _stock_code() -> dict[str, Any]:
+    """Looked up anew each time, as a notebook may define any of them again."""
+    things = Group, BatchNorm, plain_pool, Stem, Conv, Muon, muon_update
+    return dict(zip(_STOCK_CODE, things, strict=True))
+
+
+def _of_kind(kind: type, things: Iterable[Any]) -> list[Any]:
+    return [thing for thing in things if type(thing) is kind]
+
+
+def _sequences_of_groups(net: nn.Module, muons: list[Any]) -> list[Any]:
+    sequences = _of_kind(nn.Sequential, net.modules())
+    return [layers for layers in sequences if len(_of_kind(Group, layers)) == len(layers) > 0]
+
+
+class _Family(NamedTuple):
+    name: str
+    code: tuple[str, ...]  # of `_STOCK_CODE`
+    members: Callable[[nn.Module, list[Any]], list[Any]]  # of a net and its Muons
+    fused: Any  # a member's `forward`, or Muon's `update`
+    pairs: Callable[..., list[_Pair]]  # what to compare and time, for one member
+
+    def swaps(self, net: nn.Module, muons: list[Any]) -> _Swaps | None:
+        """None if a member is watched: its hooks would not be called, or see other things."""
+        swaps: _Swaps = []
+        for member in self.members(net, muons):
+            layer = isinstance(member, nn.Module)
+            if _hooked(*member.modules()) if layer else _hooked(member):
+                return None
+            if layer:
+                swaps.append((vars(member), "forward", MethodType(self.fused, member)))
+            elif member.update is _stacked_muon_update:
+                swaps.append((vars(member), "update", self.fused))
+        return swaps
+
+
+_FAMILIES = (
+    _Family(
+        name="groups",
+        code=("Group", "BatchNorm", "plain_pool"),
+        members=lambda net, muons: _of_kind(Group, net.modules()),
+        fused=_fused_group,
+        pairs=_group_pairs,
+    ),
+    _Family(
+        name="stem",
+        code=("Stem",),
+        members=lambda net, muons: _of_kind(Stem, net.modules()),
+        fused=_fused_stem,
+        pairs=_stem_pairs,
+    ),
+    _Family(
+        name="casts",
+        code=("Group", "Conv"),
+        members=_sequences_of_groups,
+        fused=_with_half_copies,
+        pairs=_cast_pairs,
+    ),
+    _Family(
+        name="muon",
+        code=("Muon", "muon_update"),
+        members=lambda net, muons: _of_kind(Muon, muons),
+        fused=_fused_muon_update,
+        pairs=_muon_pairs,
+    ),
+)
+
+
+def _check_untouched(family: _Family, net: nn.Module, muons: list[Any]) -> None:
+    for name in family.code:
+        if _hash_of_code(_stock_code()[name]) != _STOCK_CODE[name]:
+            raise ValueError(f"{name} was edited")
+    swaps = family.swaps(net, muons)
+    if swaps is None:
+        raise ValueError("there is a hook")
+    if not swaps:
+        raise ValueError("it needs Muon's stacking")
+    if any(isinstance(module, nn.DataParallel) for module in net.modules()):
+        raise ValueError("DataParallel copies the layers to other devices")
+
+
+def _twin_of(net: nn.Module) -> nn.Module:
+    """A copy to try things on, without the ones, zeros and identities that would hide a fault."""
+    twin = copy.deepcopy(net)
+    filters = [stem.filters for stem in _of_kind(Stem, twin.modules())]
+    vectors = [t for t in twin.state_dict().values() if t.ndim == 1 and t.is_floating_point()]
+    for tensor in filters + vectors:
+        tensor.data += 0.2 * torch.rand_like(tensor)
+    return twin
+
+
+def _cases_of(run: Any) -> list[_Case]:
+    cases = [_Case(phase, True, steps) for phase, steps in run.phases.items()]
+    images = len(run.data.test_labels)
+    batch = max(2, min(images, run.schedule.batch))
+    return [*cases, _Case(Phase(batch, run.schedule.size, False), False, math.ceil(images / batch))]
+
+
+def _time_both_ways(family: _Family, run: Any) -> list[float]:
+    """The seconds that its work would take over the run, fused and plain. Raises if they differ."""
+    gc.collect()  # an old graph that is collected during a capture spoils it
+    twin, seconds = _twin_of(run.net), [0.0, 0.0]
+    channels = run.data.train_images.shape[1]
+    for phase, training, times in _cases_of(run):
+        images = torch.randn(phase.batch, channels, *phase.size, device=run.device)
+        inputs = _inputs_of(twin, images.to(run.dtype, memory_format=torch.channels_last))
+        for stem in _of_kind(Stem, twin.modules()):
+            stem.bias_learns = phase.bias_learns
+        members = family.members(twin.train(training), run.muons if training else [])
+        tricks = run._tricks if training else run._tricks & {"mask_pool"}
+        pairs = [pair for m in members for pair in family.pairs(m, inputs, run.dtype, tricks)]
+        if not all(_agree(fused(), plain(), run.dtype) for fused, plain in pairs):
+            raise ValueError("its values differ from Part 1's")
+        for way, calls in enumerate(zip(*pairs, strict=True)):
+            seconds[way] += times * _seconds_in_a_graph(list(calls), run.device)
+    return seconds
+
+
+_TIMES: dict[str, list[float]] = {}  # a battery or a search tries each family once for its shapes
+
+
+def _times_of(family: _Family, run: Any) -> list[float]:
+    groups = [(group.activation, group.residual) for group in _of_kind(Group, run.net.modules())]
+    weights = [(p.shape, p.requires_grad) for p in run.net.parameters()]
+    layers = [type(module).__name__ for module in run.net.modules()]
+    shapes = _cases_of(run), layers, groups, weights, sorted(run._tricks)
+    key = repr([family.name, run.device, run.dtype, shapes])
+    if key not in _TIMES:
+        _TIMES[key] = _time_both_ways(family, run)
+    return _TIMES[key]
+
+
+def _verdict(family: _Family, run: Any) -> tuple[dict[str, Any], str | None]:
+    """Its entry in the record; and if it is off, though it would have work to do, the reason."""
+    try:
+        _check_untouched(family, run.net, run.muons)
+        if run.device.type == "meta":  # the lab counts there, where nothing can be compared
+            return {"used": True}, None
+        fused, plain = _times_of(family, run)
+    except Exception as error:
+        return {"used": False}, brief(error)
+    entry = {"used": fused < plain, "seconds": fused, "plain_seconds": plain}
+    return entry, "it is no faster here" if 0 < plain <= fused else None
+
+
 # ---- The tuned run -------------------------------------------------------------------------------
 
 
@@ -1267,6 +2204,8 @@ class Run(Loop):
         super().__init__(net, data, hyp | h, dtype, make_optimizer)
         self.phases = Counter(map(self.schedule.phase, range(self.schedule.steps)))
         self.notes: list[str] = []  # fast paths that stepped aside
+        self.kernels: dict[str, dict[str, Any]] = {}  # for each family, how its trial went
+        self._families: list[_Family] = []
         self._tricks = self._choose_tricks()
         self._stacks_muon = self._passes("Muon's stacking", self._try_stacking)
         self._resizes_deep = self._passes("The deep resize", self._try_deep_resize)
@@ -1317,18 +2256,43 @@ class Run(Loop):
             return _deep_resize(images, size)
         return super()._resize(images, size)
 
-    def _loss_function(self, fuse: Any) -> Any:
-        return fuse(loss_of)
+    def fuse(self) -> None:
+        """Use each family of kernels that equals Part 1's layers on this device, and is faster."""
+        possible = self.device.type in (*_KERNEL_DEVICES, "meta") and self.h["channels_last"]
+        if not (self.h["fused"] and possible):
+            return
+        for family in _FAMILIES:
+            if family.members(self.net, self.muons):
+                self.kernels[family.name], reason = _verdict(family, self)
+                if reason:
+                    self._note(f"Fusing the {family.name} is off ({reason}); using Part 1's.")
+        self._families = [f for f in _FAMILIES if self.kernels.get(f.name, {}).get("used")]
+
+    def _fused_swaps(self) -> _Swaps:
+        """Found anew for each step, as a callback may add a hook. Inductor fuses for itself."""
+        swaps: _Swaps = []
+        if self.compiled:
+            return swaps
+        for family in self._families:
+            found = family.swaps(self.net, self.muons)
+            note = f"Fusing the {family.name} is off while there is a hook."
+            if found is None and note not in self.notes:
+                self._note(note)
+            swaps += found or []
+        return swaps
+
+    def _loss_function(self, wrap: Any) -> Any:
+        return wrap(loss_of)
 
     def use(self, compiled: bool, graphed: bool = False) -> None:
         """Make new optimizers, and choose between the eager step and the compiled one."""
-        fuse: Any = functools.partial(torch.compile, dynamic=False) if compiled else lambda f: f
-        self.compiled, self.loss_of = compiled, self._loss_function(fuse)
+        wrap: Any = functools.partial(torch.compile, dynamic=False) if compiled else lambda f: f
+        self.compiled, self.loss_of = compiled, self._loss_function(wrap)
         self.graphs: dict[Phase, Callable[..., Any]] = {}
         self._make_optimizers(fused=compiled or graphed)
         stacked = self._stacks_muon and muon_update is _STOCK_MUON_UPDATE
         for muon in self.muons:
-            muon.update = fuse(_stacked_muon_update if stacked else muon_update)
+            muon.update = wrap(_stacked_muon_update if stacked else muon_update)
         # A graph would freeze a rate that is a number, so in the step a tensor stands in for it.
         stock = (compiled or graphed) and not self._own_optimizer()
         groups = self.groups if stock else []
@@ -1346,13 +2310,13 @@ class Run(Loop):
         return tuple(output.clone() for output in self.graphs[phase](images, targets))
 
     def _tuned_step(self, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-        with _swapped(_swaps(self.net, self._tricks) + self._rates):
+        with _swapped(_swaps(self.net, self._tricks) + self._fused_swaps() + self._rates):
             return super().learn(images, targets)
 
     def test(self, **overrides: Any) -> tuple[Tensor, Tensor]:
-        """It leaves each layer in its mode. Only the pool is swapped, so `predict` is its equal."""
+        """It leaves each layer in its mode. But for the fused kernels, `predict` is its equal."""
         modes: _Swaps = [(vars(module), "training", False) for module in self.net.modules()]
-        with _swapped(modes + _swaps(self.net, self._tricks & {"mask_pool"})):
+        with _swapped(modes + _swaps(self.net, self._tricks & {"mask_pool"}) + self._fused_swaps()):
             return super().test(**overrides)
 
     def noise(self) -> Iterator[tuple[Phase, Tensor, Tensor]]:
@@ -1369,8 +2333,12 @@ class Run(Loop):
         initial = copy.deepcopy(self.net.state_dict())
         if self.device.type == "cuda" and "mask_pool" in self._tricks:
             self.notes += filter(None, [check_pool_kernel(self.device, self.dtype)])
-        self._rehearse()
+        self._families = []  # the count cannot see into a kernel
         self._step_flops = self._count_flops()
+        self.net.load_state_dict(initial)
+        if not compile:
+            self.fuse()
+        self._rehearse()
         self.flops = sum(self._step_flops[phase] * steps for phase, steps in self.phases.items())
         self.compile_seconds = 0.0
         if self.device.type == "cuda":  # after cuDNN's trials, and before the graphs take memory
@@ -1496,9 +2464,7 @@ class Run(Loop):
 import argparse
 import ast
 import difflib
-import hashlib
 import http.client
-import inspect
 import io
 import json
 import linecache
@@ -3125,12 +4091,12 @@ class _HookedRun(Run):
             raise BadInput('loss must return one number for each image; use reduction="none"')
         return losses
 
-    def _loss_function(self, fuse: Any) -> Any:
+    def _loss_function(self, wrap: Any) -> Any:
         if "losses" not in inspect.signature(loss_of).parameters:  # a notebook may redefine it
             if "loss" in self.own:
                 raise BadInput("loss= needs the stock loss_of; use one or the other")
-            return super()._loss_function(fuse)
-        watched = fuse(_watched_loss)
+            return super()._loss_function(wrap)
+        watched = wrap(_watched_loss)
         losses = self._own_losses if "loss" in self.own else losses_of
 
         def keeping_what_it_saw(*batch: Any) -> Any:
@@ -3201,7 +4167,7 @@ def _name_of(piece: Any) -> str:
 FORMAT = 1  # of result lines and of checkpoints
 
 # The keys that `hyp` has gained since the first release, with values that give its results.
-_ADDED: Hyp = {"trim_on_gpu": False, "graphs": True}
+_ADDED: Hyp = {"trim_on_gpu": False, "graphs": True, "fused": True}
 COLUMNS = dict(epoch="g", train_loss=".4f", train_accuracy=".2%", test_loss=".4f")
 COLUMNS |= dict(accuracy_no_tta=".2%", train_seconds=".2f")
 
@@ -3680,6 +4646,7 @@ def _facts(run: Run, logits: Tensor, plain_logits: Tensor) -> dict[str, Any]:
         "compiled": run.compiled,
         "compile_seconds": run.compile_seconds,
         "graphed": bool(run.graphs),
+        "kernels": run.kernels,
         "whitened": any(stem.whitened for stem in _having(run.net, "fit_whitening")),
         "notes": run.notes,
         "data": run.data.name,

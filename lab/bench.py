@@ -18,7 +18,7 @@ from lab import common, cost, peers, whole_runs
 from lab.scripts import load
 
 airbench_runner = peers.airbench_runner  # the first release had it here
-PLAIN = dict.fromkeys(["channels_last", "trim", "fold", "mask_pool", "graphs"], False)
+PLAIN = dict.fromkeys(["channels_last", "trim", "fold", "mask_pool", "graphs", "fused"], False)
 USUAL_RECIPES = ["speedy", "fast"]  # they use every piece, and every release of main.py has them
 VARIANTS: dict[str, main.Hyp] = {
     "plain": PLAIN,

@@ -1,6 +1,7 @@
 """What a step would cost a GPU, counted on the `meta` device: no GPU and no arithmetic needed."""
 
 import contextlib
+import inspect
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,7 @@ LAUNCH_SECONDS = 20e-6  # of the host's time for a kernel that no graph replays
 NO_LAUNCH = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "lift_fresh"}
 OVERWRITE = {"copy_", "_foreach_copy_", "fill_", "zero_"}  # these do not read what they write to
 KEEP_LAYOUT = ("convolution", "native_batch_norm", "max_pool2d")  # on a GPU, but not on `meta`
+_IN_PLACE = ("velocities", "weights", "running_mean", "running_var")  # of the fused kernels
 
 
 class Sizes(NamedTuple):
@@ -167,17 +169,32 @@ def meta_run(
     return run
 
 
+def _kernel_cost(kernel: Any, arguments: Sequence[Any]) -> tuple[int, int]:
+    """A fused kernel's bytes and FLOPs. It reads or writes each tensor once, or else does both."""
+    named = inspect.signature(kernel).bind(*arguments).arguments
+    moved = 0
+    for name, argument in named.items():
+        distinct = {id(tensor): tensor for tensor in tensors(argument)}.values()
+        moved += sum(map(size, distinct)) * (2 if name in _IN_PLACE else 1)
+    flops = 2 * named["y"].numel() * named["filters"][0].numel() if "filters" in named else 0
+    return moved, flops
+
+
 @contextlib.contextmanager
 def as_on_cuda(
     meter: Meter, dtype: torch.dtype = torch.float16, script: ModuleType = main
 ) -> Iterator[None]:
-    """Take the Triton pool's path on `meta`, with its launches counted."""
+    """Take the Triton kernels' paths on `meta`, with their launches counted."""
 
     def launch(big: Tensor, small: Tensor, mask: Tensor, backward: bool) -> None:
         meter.add("pool_kernel", big.nbytes + small.nbytes + mask.nbytes)
 
+    def launch_fused(kernel: Any, grid: Any, *arguments: Any) -> None:
+        meter.add(kernel.__name__.lstrip("_"), *_kernel_cost(kernel, arguments))
+
     passed = {(torch.device("meta"), dtype)}
-    with mock.patch.multiple(script, launch_pool=launch, KERNEL_PASSED=passed), meter:
+    counted: Any = {"launch_pool": launch, "launch_kernel": launch_fused, "KERNEL_PASSED": passed}
+    with mock.patch.multiple(script, create=True, **counted), meter:  # older scripts have fewer
         yield
 
 
@@ -209,6 +226,8 @@ def count(
     run, meter, moved = meta_run(h, dtype, script, sizes), Meter(), Counter[str]()
     totals = {"steps": run.schedule.steps, "flops": 0, "operations": 0, "seconds": 0.0}
     totals["estimate"] = 0.0
+    if kernel and hasattr(run, "fuse"):
+        run.fuse()
     _two_batches_at_least(run.loader)
     meter.watch(run.data[:4], run.net.state_dict())
     run.ema.blend(0.0)

@@ -26,7 +26,8 @@ from lab import bench, common, whole_runs
 _TESTS = Path(__file__).resolve().parents[1] / "tests/test_cuda.py"
 _MODES: dict[str, main.Hyp] = {
     "eager": {"graphs": False},
-    "graphed": {},
+    "graphed": {},  # and fused, as by default
+    "unfused": {"fused": False},
     "graphed and trimmed": {"trim_on_gpu": True},
 }
 
@@ -37,13 +38,17 @@ class _Job(NamedTuple):
     name: str
     args: argparse.Namespace
     data_file: Path
+    asked_at: float  # when it would have been typed at a prompt, to load the data and start
 
     def data(self) -> main.Data:
         return main.Data(*torch.load(self.data_file, weights_only=True))
 
-    def race(self, racer: whole_runs.Racer) -> None:
-        for seed in range(self.args.seed, self.args.seed + self.args.runs):
-            self.save(racer(seed))
+    def race(self, racer: whole_runs.Racer, runs: int = 0) -> None:
+        for seed in range(self.args.seed, self.args.seed + (runs or self.args.runs)):
+            figures = racer(seed)
+            if seed == self.args.seed:
+                figures["prompt_seconds"] = time.time() - self.asked_at
+            self.save(figures)
 
     def save(self, figures: dict[str, Any]) -> None:
         line = {"format": main.FORMAT, "part": self.name} | figures
@@ -59,14 +64,14 @@ class _Part(NamedTuple):
 def _tests(job: _Job) -> None:
     import pytest
 
-    # The whole runs that follow do the job of the tests on the real data.
-    sys.exit(pytest.main([str(_TESTS), "-v", "-m", "not cifar"]))
+    # The whole runs do the job of the tests on the real data, and of those that build most.
+    sys.exit(pytest.main([str(_TESTS), "-v", "-m", "not cifar and not slow"]))
 
 
-def _whole_runs(recipe: str, options: main.Hyp, job: _Job) -> None:
+def _whole_runs(recipe: str, options: main.Hyp, job: _Job, runs: int = 0) -> None:
     how: Any = {"device": job.args.device, "precision": job.args.precision}
     how |= common.parse_settings(job.args.set) | options
-    job.race(whole_runs.ours(job.data(), recipe, **how))
+    job.race(whole_runs.ours(job.data(), recipe, **how), runs)
 
 
 def _airbench(job: _Job) -> None:
@@ -88,8 +93,16 @@ def _profile(job: _Job) -> None:
 
 
 def _parts(recipes: list[str]) -> list[_Part]:
-    """Compiling comes late, where it gets the time that the rest did not need."""
-    parts = [_Part("tests", 110, _tests)]
+    """One run of each recipe comes first, so that even two minutes on a card give figures.
+
+    Compiling comes late, where it gets the time that the rest did not need.
+    """
+    every = ["fast", "speedy", "95"] if recipes is bench.USUAL_RECIPES else recipes
+    parts: list[_Part] = []
+    for recipe in every:
+        once = functools.partial(_whole_runs, recipe, {}, runs=1)
+        parts += [_Part(f"{recipe} first", 30 if parts else 60, once)]  # one builds the kernels
+    parts += [_Part("tests", 110, _tests)]
     for recipe in recipes:
         for mode, options in _MODES.items():
             parts += [
@@ -133,13 +146,25 @@ def _load(path: str | None) -> main.Data:
 
 
 def _table(lines: list[dict[str, Any]]) -> list[list[str]]:
-    rows = [["part", "outcome", "s (training and TTA)", "accuracies", "notes"]]
+    rows = [["part", "outcome", "s (training and TTA)", "accuracies", "prompt to result", "notes"]]
     for end in (line for line in lines if "outcome" in line):
         runs = [line for line in lines if line["part"] == end["part"] and "accuracy" in line]
         times = " ".join(f"{whole_runs.seconds(run):.3f}" for run in runs)
         scores = whole_runs.accuracies(runs)
+        prompt = " ".join(f"{r['prompt_seconds']:.1f} s" for r in runs if "prompt_seconds" in r)
         notes = " ".join({note: None for run in runs for note in run.get("notes", ())})
-        rows.append([end["part"], end["outcome"], times, scores, notes])
+        rows.append([end["part"], end["outcome"], times, scores, prompt, notes])
+    return rows
+
+
+def _kernels(lines: list[dict[str, Any]]) -> list[list[str]]:
+    """Each family's own trial, in each recipe's last run that made one."""
+    rows = [["recipe", "family", "used", "s fused", "s plain"]]
+    latest = {line["recipe"]: line["kernels"] for line in lines if line.get("kernels")}
+    for recipe, families in latest.items():
+        for name, trial in families.items():
+            times = (f"{trial[k]:.3f}" if k in trial else "" for k in ("seconds", "plain_seconds"))
+            rows.append([recipe, name, "yes" if trial["used"] else "no", *times])
     return rows
 
 
@@ -174,18 +199,23 @@ def gpu(argv: Sequence[str] | None = None) -> None:
     if not parts:
         raise main.BadInput("--only matches no part; try tests, graphed, compiled or profile")
     main.check_writable("--out", figures := args.out / "figures.jsonl")
-    earlier, data = len(main.read_results(figures)), _load(args.data)
+    earlier, started = len(main.read_results(figures)), time.time()
+    data = _load(args.data)
+    loading = time.time() - started
     heading = f"{data.name} | {main.prepare(device)} | {precision} | torch {torch.__version__}"
     deadline = time.monotonic() + args.seconds
     with tempfile.TemporaryDirectory() as folder:
         torch.save(tuple(data), data_file := Path(folder, "data.pt"))
         for i, part in enumerate(parts):
             share = part.weight / sum(later.weight for later in parts[i:])
-            seconds = share * (deadline - time.monotonic())
+            left = max(0, deadline - time.monotonic())
+            seconds = min(left, max(part.weight, share * left))  # if time is short, the last go
             print(f"== {part.name}, in at most {seconds:.0f} s", flush=True)
-            job = _Job(part.name, args, data_file)
+            job = _Job(part.name, args, data_file, asked_at=time.time() - loading)
             job.save({"outcome": _attempt(part, job, seconds)})
     lines = main.read_results(figures)[earlier:]
+    if any(line.get("kernels") for line in lines):
+        print("", common.as_text(_kernels(lines)), sep="\n")
     print("", heading, common.as_text(_table(lines)), f"Saved in {figures}", sep="\n")
     if lost := [line["part"] for line in lines if line.get("outcome", "done") != "done"]:
         raise OSError(f"{', '.join(lost)} did not finish; see above, and repeat with --only")

@@ -17,7 +17,7 @@ class Published(NamedTuple):
     changes: main.Hyp  # those that give its steps their shapes; rates cost no time, so ours stay
 
 
-STOCK_EAGER = {"trim": False, "fold": False, "mask_pool": False, "graphs": False}
+STOCK_EAGER = {"trim": False, "fold": False, "mask_pool": False, "graphs": False, "fused": False}
 PUBLISHED = {
     "hlb-CIFAR10": Published(6.98, "speedy", STOCK_EAGER),
     "airbench95": Published(
@@ -40,6 +40,7 @@ PUBLISHED = {
         1.83,
         "fast",
         {
+            "fused": False,
             "epochs": 284 / 32,  # 284 steps, 32 an epoch
             "sample_share": 1.0,
             "hard_examples": False,

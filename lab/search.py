@@ -79,6 +79,10 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
         study = optuna.create_study(
             storage=storage, study_name=name, directions=directions, load_if_exists=True
         )
+        if not study.trials:
+            study.set_user_attr("fused", True)
+    if seconds:  # a study from before the fused kernels goes on with the prices that it has
+        seconds.fused = study.user_attrs.get("fused", False)
     study_id = storage.get_study_id_from_name(name)
 
     def done(number: int) -> bool:

@@ -8,11 +8,12 @@ import main
 from lab import cost
 
 
-def estimated(record: dict[str, Any]) -> float:
+def estimated(record: dict[str, Any], fused: bool = True) -> float:
     """An A100's time for the run, on data of the sizes that it had."""
     examples = record["train_examples"], record["test_examples"]
     sizes = cost.Sizes(*examples, record["image_shape"], len(record["classes"]))
-    return cost.estimate(main.stored_settings(record["hyp"]), sizes)
+    h = main.stored_settings(record["hyp"])
+    return cost.estimate(h | {"fused": h["fused"] and fused}, sizes)
 
 
 class Seconds:
@@ -20,6 +21,7 @@ class Seconds:
         where, _ = main.choose_device(device, "auto")
         self.card = main.prepare(where) if where.type == "cuda" else None
         self.compile = compile
+        self.fused = True  # whether an estimate counts the fused kernels
         self.label = "estimated A100 seconds"
         if self.card:
             self.label = f"seconds on {self.card}{', compiled' if compile else ''}"
@@ -32,7 +34,7 @@ class Seconds:
         except ValueError as error:
             raise main.BadInput(f"a stored run has no time ({error}); use a new --out") from error
         if not self.card:
-            return estimated(record)
+            return estimated(record, self.fused)
         # A stored run is reused wherever it was made, but its time holds only there.
         asked_to_compile = record["compile_seconds"] > 0  # `compiled` is false if that failed
         if (record["device"], asked_to_compile) != (self.card, self.compile):

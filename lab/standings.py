@@ -1,21 +1,20 @@
 """Make the README's table and picture from docs/figures.json: accuracy against A100 seconds.
 
-Our recipes stand at their estimated time, and the peers at the time that was measured for them.
+Our recipes stand at their estimated time, and again at any that a card has measured.
 """
 
 import itertools
 import json
 import re
-import statistics
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 import main
-from lab import common, cost
+from lab import common, cost, figures
 
 with common.lab_extra():
     import matplotlib
@@ -25,7 +24,7 @@ with common.lab_extra():
 
 ROOT = Path(__file__).resolve().parents[1]
 FIGURES = ROOT / "docs/figures.json"
-HEADING = "| system | whose figures | accuracy | PFLOP | A100 seconds |"
+HEADING = figures.HEADING
 TICKS = (1, 1.5, 2, 3, 5, 7, 10)
 
 # The two kinds of time differ in shape, fill, colour and the side that their names stand on.
@@ -44,6 +43,7 @@ MEASURED: dict[str, Any] = {
     "color": "0.3",
     "linestyle": "",
 }
+CARD: dict[str, Any] = {"marker": "D", "markersize": 6, "linestyle": ""}  # a colour for each card
 SLANTED = {"textcoords": "offset points", "rotation": 40, "rotation_mode": "anchor", "size": 9}
 ABOVE = SLANTED | {"xytext": (5, 5), "ha": "left", "va": "center"}
 BELOW = SLANTED | {"xytext": (-4, -4), "ha": "right", "va": "center"}
@@ -61,66 +61,34 @@ def numbers(cell: str) -> list[float]:
 
 
 def estimate_of(command: str) -> float:
-    """`command` is a recipe, and perhaps flags with values: `fast --epochs 18`."""
-    recipe, *flags = command.split(" --")
-    changes = common.parse_settings([flag.replace(" ", "=") for flag in flags])
-    return cost.estimate(main.settings(recipe, **changes))
+    return cost.estimate(figures.settings_of(command))
 
 
-def read_figures(path: Path) -> dict[str, Any]:
-    with main.blame(path):
-        figures = json.loads(path.read_bytes())
-        if figures["format"] > common.FORMAT:
-            raise main.BadInput(f"{path} is in a newer format; update speedy-cifar")
-    return figures
-
-
-def _accuracy(scores: list[float]) -> str:
-    if len(scores) == 1:
-        return f"{scores[0]:.2f}%, one run"
-    spread = f"{min(scores):.2f} to {max(scores):.2f}"
-    return f"{statistics.mean(scores):.2f}%, mean of {len(scores)} runs ({spread})"
-
-
-def table(figures: dict[str, Any]) -> str:
-    """In Markdown. The picture is drawn from this, so the two cannot disagree."""
-    rows = []
-    for row in figures["ours"]:
-        accuracy = _accuracy(row["accuracies"])
-        rows.append([f"`{row['command']}`", "ours", accuracy, row["pflop"], "not yet measured"])
-    for row in figures["peers"]:
-        cells = (row[key] for key in ("accuracy", "pflop", "seconds"))
-        rows.append([row["name"], row.get("whose", "theirs"), *cells])
-    lines = ("| " + " | ".join(map(str, row)) + " |" for row in rows)
-    return "\n".join([HEADING, "|---|---|---|---|---|", *lines]) + "\n"
-
-
-def with_table(page: str, new: str) -> str:
-    """`page`, with `new` in place of its table of standings."""
-    before, found, after = page.partition(HEADING)
-    if not found:
-        raise main.BadInput(f"the README has lost the line {HEADING!r}; put it back")
-    return before + new + "\n" + after.partition("\n\n")[2]
-
-
-def standings(page: str) -> list[Standing]:
+def _by_source(page: str) -> Iterator[tuple[str, Standing]]:
+    """Each row of the page's table: whose figures they are, and where they stand."""
     lines = page.splitlines()
-    rows = itertools.takewhile(bool, lines[lines.index(HEADING) + 2 :])
-    found = []
-    for row in rows:
+    for row in itertools.takewhile(bool, lines[lines.index(HEADING) + 2 :]):
         name, whose, accuracy, _, measured = (cell.strip(" `") for cell in row.split("|")[1:-1])
         ours = whose == "ours"
         seconds = estimate_of(name) if ours else min(numbers(measured))
-        found.append(Standing(name, numbers(accuracy)[0], seconds, estimated=ours))
-    return found
+        yield whose, Standing(name, numbers(accuracy)[0], seconds, estimated=ours)
 
 
-def picture(rows: list[Standing]) -> Figure:
-    figure, ax = plots.axes("seconds on one A100", "test accuracy (%)")
+def standings(page: str) -> list[Standing]:
+    return [row for _, row in _by_source(page)]
+
+
+def picture(rows: list[Standing], cards: dict[str, list[Standing]] | None = None) -> Figure:
+    """`cards` has our measured rows, by where they ran."""
+    figure, ax = plots.axes("seconds on one A100, unless a card is named", "test accuracy (%)")
     figure.set_size_inches(7.2, 4.2)
-    for estimated in (True, False):
-        alike = [row for row in rows if row.estimated == estimated]
-        marks, names = (ESTIMATED, ABOVE) if estimated else (MEASURED, BELOW)
+    series = [
+        ([row for row in rows if row.estimated], ESTIMATED, ABOVE),
+        ([row for row in rows if not row.estimated], MEASURED, BELOW),
+    ]
+    for i, (whose, alike) in enumerate((cards or {}).items(), 1):
+        series.append((alike, CARD | {"label": f"{whose}: measured", "color": f"C{i}"}, ABOVE))
+    for alike, marks, names in series:
         ax.plot([row.seconds for row in alike], [row.accuracy for row in alike], **marks)
         for row in alike:
             ax.annotate(row.name, (row.seconds, row.accuracy), color=marks["color"], **names)
@@ -135,15 +103,28 @@ def picture(rows: list[Standing]) -> Figure:
 
 def draw(argv: Sequence[str] | None = None) -> None:
     parser = main.Parser(description=__doc__)
-    parser.add_argument("--out", type=Path, help="only draw the picture, and put it here")
-    out = parser.parse_args(argv).out
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--out", type=Path, help="only draw the picture, and put it here")
+    either("--add", type=Path, metavar="FILE", help="first take in lab/gpu.py's figures.jsonl")
+    args = parser.parse_args(argv)
+    known = figures.read(FIGURES)
+    if args.add:
+        known = figures.with_runs(known, args.add)
     with main.blame(FIGURES):
-        text = table(read_figures(FIGURES))
+        text = figures.table(known)
+    rows: list[Standing] = []
+    cards: dict[str, list[Standing]] = {}
+    for whose, row in _by_source(text):
+        (cards.setdefault(whose, []) if whose.startswith(figures.ON_A_CARD) else rows).append(row)
     with matplotlib.rc_context(plots.STYLE):
-        picture(standings(text)).savefig(out or ROOT / "docs/images/standings.png", dpi=120)
-    if not out:
-        page = with_table((ROOT / "README.md").read_text(encoding="utf-8"), text)
-        main._write_whole(ROOT / "README.md", page.encode())
+        picture(rows, cards).savefig(args.out or ROOT / "docs/images/standings.png", dpi=120)
+    if args.out:
+        return
+    page = figures.with_table((ROOT / "README.md").read_text(encoding="utf-8"), text)
+    main._write_whole(ROOT / "README.md", page.encode())
+    if args.add:
+        main._write_whole(FIGURES, json.dumps(known, indent=1).encode() + b"\n")
+        print("Done. Mend any page that still says that nothing has run on a GPU.")
 
 
 if __name__ == "__main__":

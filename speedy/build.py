@@ -21,7 +21,10 @@ PARTS = [
         *_in("speedy/recipe", "__init__ settings data augmentation network schedule optimizers"),
         *_in("speedy/recipe", "evaluation loop any_model"),
     ],
-    _in("speedy/speed", "__init__ basics pool swaps muon resize graphs run"),
+    [
+        *_in("speedy/speed", "__init__ basics launch pool swaps muon resize graphs"),
+        *_in("speedy/speed", "block_kernels block stem muon_kernels casts trials families run"),
+    ],
     [
         *_in("speedy/data", "__init__ errors progress splits selection arrays split_names files"),
         "speedy_formats/_npy.py",  # a lone main.py needs it, and that package cannot import us

@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import itertools
 import os
 
 import pytest
@@ -129,3 +130,12 @@ def pool_launches(monkeypatch):
     monkeypatch.setattr(main, "launch_pool", launch)
     monkeypatch.setattr(main, "KERNEL_PASSED", {(torch.device("cpu"), torch.float64)})
     return launches
+
+
+@pytest.fixture
+def pretend_card(monkeypatch):
+    """A CPU tries the fused kernels, and finds them to take 1 s where the plain way takes 2."""
+    seconds = itertools.cycle([1.0, 2.0])
+    monkeypatch.setattr(main, "_KERNEL_DEVICES", ("cpu",))
+    monkeypatch.setattr(main, "_TIMES", {})
+    monkeypatch.setattr(main, "_seconds_in_a_graph", lambda *_: next(seconds))

@@ -71,7 +71,7 @@ def test_against_another_version(tiny_file, tmp_path, capsys):
     more = ("        return x + y if self.residual else y", "        return (x + y).clone()")
     (other := tmp_path / "other.py").write_text(edited(SOURCE, more))
     small = "--device cpu --rounds 1 --recipes speedy --set width=8 batch_size=32 epochs=1".split()
-    bench.bench(["--data", tiny_file, "--against", str(other), *small])
+    bench.bench(["--data", tiny_file, "--against", str(other), *small, "fused=off"])
     lines = capsys.readouterr().out.splitlines()
     theirs, ours = (int(line.split()[-2]) for line in lines[2:4])
     assert theirs == ours + 3 and "ms a step, other.py" in lines[-2]

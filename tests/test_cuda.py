@@ -5,6 +5,7 @@ import torch
 
 import main
 from tests.helpers import every_recipe, finish, started, train
+from tests.kernel_checks import Checks, check_block
 from tests.test_pool import check_against_pytorch
 
 pytestmark = pytest.mark.cuda
@@ -16,17 +17,47 @@ def test_the_pool_kernel():
     assert main.check_pool_kernel(main.choose_device("cuda")[0], torch.float16) is None
 
 
+@pytest.mark.slow  # a build for every precision and form
+class TestKernels(Checks):
+    device = "cuda"
+
+
+@pytest.mark.parametrize("pool", [True, False])
+def test_a_large_block_has_the_values_of_fp64_and_repeats(pool):
+    results = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        results.append(check_block("cuda", torch.float16, torch.randn(64, 96, 31, 31), pool))
+    torch.testing.assert_close(*results, atol=0, rtol=0)
+
+
+def test_at_full_size_every_family_is_equal_and_faster(demo, recipe):
+    h = main.settings(recipe, epochs=4)
+    run = main.Run(main.SpeedyResNet(h), demo.to(torch.device("cuda:0")), h, torch.float16)
+    run.fuse()
+    assert len(run.kernels) == (4 if h["muon"] else 3)
+    assert all(trial["used"] for trial in run.kernels.values()), (run.kernels, run.notes)
+
+
+def faults(record):
+    """On a small net a family may be no faster, which is no fault."""
+    return [note for note in record["notes"] if "no faster" not in note]
+
+
 def test_the_resize():
     images = torch.randn(64, 3, 32, 32)
     small = main._deep_resize(images.cuda(), (24, 24)).cpu()
     torch.testing.assert_close(small, main.resize(images, (24, 24)), atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("options", [{"graphs": False}, {}, {"trim_on_gpu": True}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"graphs": False}, {}, {"fused": False}, {"trim_on_gpu": True}], ids=str
+)
 def test_every_fast_path_runs_and_learns(demo, recipe, options):
     for seed in range(2):
         record = main.train(demo, recipe, seed=seed, device="cuda", **options)[1]
-        assert record["accuracy"] > 0.8 and not record["notes"]
+        assert record["accuracy"] > 0.8 and not faults(record)
+        assert bool(record["kernels"]) == record["hyp"]["fused"]
         assert record["graphed"] == record["hyp"]["graphs"]
 
 
@@ -69,7 +100,7 @@ def test_a_compiled_step_is_graphed_and_learns(demo):
     one_shape = {"start_scale": 1.0, "sample_share": 1.0, "stem_bias_steps": 0}
     record = main.train(demo, "fast", device="cuda", compile=True, **one_shape)[1]
     assert record["compiled"] and record["graphed"] and not record["notes"]
-    assert record["accuracy"] > 0.8
+    assert record["accuracy"] > 0.8 and not record["kernels"]
 
 
 @pytest.mark.cifar
@@ -94,6 +125,6 @@ def test_a_failed_capture_falls_back(demo, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(main, "loss_of", waits)
         record = main.train(demo, device="cuda")[1]
-    assert record["accuracy"] > 0.8 and "CUDA graphs are off" in record["notes"][0]
+    assert record["accuracy"] > 0.8 and "CUDA graphs are off" in faults(record)[0]
     assert torch.cuda.current_stream() == stream
     assert main.train(demo, device="cuda")[1]["graphed"]

@@ -26,6 +26,7 @@ def test_it_runs_with_none_of_the_labs_libraries(tiny_file, tmp_path):
     eager = [("speedy eager", what) for what in (0, 1, "done")]
     assert said == [("tests", "done"), *eager, ("profile", "done")]
     assert not lines[1]["hyp"]["graphs"] and f"{lines[2]['accuracy']:.2%}" in done.stdout
+    assert lines[1]["prompt_seconds"] > lines[1]["setup_seconds"] + lines[1]["train_seconds"]
     assert "test_no_step_waits" in done.stdout
     assert "convolution" in (tmp_path / "profile-speedy.txt").read_text()
 
@@ -56,10 +57,38 @@ def test_it_goes_on_past_a_crash_and_a_hang(tiny_file, tmp_path, monkeypatch, ca
 
 
 def test_every_recipe_is_run_in_every_way():
-    ways = ("eager", "graphed", "graphed and trimmed", "compiled")
+    ways = ("first", "eager", "graphed", "unfused", "graphed and trimmed", "compiled")
     names = [part.name for part in gpu._parts(list(main.RECIPES))]
     assert {f"{recipe} {way}" for recipe in main.RECIPES for way in ways} < set(names)
-    assert (names[0], names[-1]) == ("tests", "profile") and gpu._parse([]).seconds < 580
+    assert (names[3], names[-1]) == ("tests", "profile") and gpu._parse([]).seconds < 580
+
+
+def test_the_first_two_minutes_go_to_one_run_of_each_recipe(
+    tiny_file, tmp_path, monkeypatch, capsys
+):
+    def attempt(part, job, seconds):
+        allowed[part.name] = seconds
+        if "first" in part.name:
+            part.work(job)
+        return "done"
+
+    def train(data, recipe, seed, **_):
+        kernels = {
+            "groups": {"used": True, "seconds": 1, "plain_seconds": 2},
+            "stem": {"used": False},
+        }
+        return None, {"recipe": recipe, "seconds": 1, "accuracy": 0.5, "kernels": kernels}
+
+    allowed = {}
+    monkeypatch.setattr(gpu, "_attempt", attempt)
+    monkeypatch.setattr(main, "train", train)
+    gpu.gpu(["--device", "cpu", "--data", tiny_file, "--out", str(tmp_path)])
+    assert list(allowed.items())[:3] == [("fast first", 60), ("speedy first", 30), ("95 first", 30)]
+    runs = [line for line in main.read_results(tmp_path / "figures.jsonl") if "recipe" in line]
+    assert [run["recipe"] for run in runs] == ["fast", "speedy", "95"]
+    said = " ".join(capsys.readouterr().out.split())
+    assert f"95 first done 1.000 50.00% {runs[2]['prompt_seconds']:.1f} s" in said
+    assert "95 groups yes 1.000 2.000 95 stem no" in said
 
 
 def test_with_no_data_and_no_network_it_times_noise(monkeypatch, capsys):

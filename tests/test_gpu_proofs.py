@@ -21,13 +21,18 @@ def telling_steps(run):
         next(run.epoch())
 
 
+@pytest.mark.parametrize("fused", [False, True])
 @every_recipe
-def test_no_step_waits_for_the_gpu_or_mixes_devices_or_types(recipe):
-    run = cost.meta_run(main.settings(recipe, pnorm=True))
+def test_no_step_waits_for_the_gpu_or_mixes_devices_or_types(recipe, fused):
+    run = cost.meta_run(main.settings(recipe, pnorm=True, fused=fused))
+    run.fuse()
+    with cost.as_on_cuda(cost.Meter()):
+        next(run.epoch())  # as the warm-up does, this uploads the shapes of Muon's stacks
     with cost.as_on_cuda(cost.Meter()), Watch() as watch:
         telling_steps(run)  # anything that needs a value raises on `meta`
     names = {name for name, _ in watch.inputs()}
     assert {"convolution_backward", "_foreach_lerp_", "index"} <= names
+    assert ("native_batch_norm" in names) != fused
     assert not {"max_pool2d_with_indices", "lift_fresh"} & names  # the second is a host upload
     for name, tensors in watch.inputs():
         assert all(t.is_meta for t in tensors), name
@@ -38,7 +43,7 @@ def test_no_step_waits_for_the_gpu_or_mixes_devices_or_types(recipe):
             assert set(floats) == {torch.float16}, name
         elif "softmax" in name:
             assert set(floats) == {torch.float32}
-        else:
+        elif not (fused and name == "_foreach_copy_"):  # that one is the weights' cast
             assert len(set(floats)) <= 1, name
 
 
@@ -158,8 +163,9 @@ def test_no_operation_first_runs_on_the_training_clock(tiny, recipe, precision, 
 
 @every_recipe
 def test_live_tensors_fit_two_gib_with_the_kernel_or_without(recipe):
-    tuned, plain = (cost.count(main.settings(recipe, mask_pool=on))["peak"] for on in (True, False))
-    assert 60_000 * 3072 < tuned < plain <= 2 * 2**30
+    ways = {}, {"fused": False}, {"fused": False, "mask_pool": False}
+    fused, tuned, plain = (cost.count(main.settings(recipe, **way))["peak"] for way in ways)
+    assert 60_000 * 3072 < tuned < plain <= 2 * 2**30 and fused < plain
 
 
 @pytest.mark.slow

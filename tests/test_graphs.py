@@ -22,7 +22,9 @@ class PretendGraph(Watch):
     @torch.no_grad()
     def replay(self):
         for func, args, kwargs, out in self.calls:
-            if not func.is_view and func.namespace == "aten":
+            if not hasattr(func, "namespace"):  # a kernel of ours
+                func(*args)
+            elif not func.is_view and func.namespace == "aten":
                 fresh = func(*args, **kwargs)
                 for old, new in zip(cost.tensors(out), cost.tensors(fresh), strict=True):
                     old.data.copy_(new)

@@ -1,10 +1,15 @@
 """The README's picture."""
 
+import shutil
+from pathlib import Path
+from unittest import mock
+
 import pytest
 from PIL import Image
 
 import main
-from lab import cost, standings
+from lab import cost, figures, standings
+from tests.helpers import one_line, train
 
 PAGE = f"""Text above.
 
@@ -26,11 +31,12 @@ def test_ours_stand_at_their_estimate_and_peers_at_their_best_time():
 
 def test_estimates_and_measurements_are_told_apart():
     rows = [standings.Standing("a", 94.1, 2.0, True), standings.Standing("b", 94.2, 3.0, False)]
-    (ax,) = standings.picture(rows).axes
-    (ours, peers), labels = ax.get_legend_handles_labels()
+    (ax,) = standings.picture(rows, {"on Card 9": [rows[1]._replace(seconds=1.0)]}).axes
+    (ours, peers, card), labels = ax.get_legend_handles_labels()
     assert [list(line.get_xdata()) for line in (ours, peers)] == [[2.0], [3.0]]
     assert ours.get_marker() != peers.get_marker() and ours.get_color() != peers.get_color()
     assert "ESTIMATED" in labels[0] and "their figures" in labels[1]
+    assert list(card.get_xdata()) == [1.0] and labels[2] == "on Card 9: measured"
 
 
 def test_the_file_of_figures_has_every_recipe_and_is_drawn(tmp_path, monkeypatch):
@@ -41,13 +47,55 @@ def test_the_file_of_figures_has_every_recipe_and_is_drawn(tmp_path, monkeypatch
     assert Image.open(tmp_path / "picture.png").width > 600
 
 
-def test_the_readme_has_the_table_of_the_figures_and_gets_it_again(tmp_path, monkeypatch):
-    readme = (standings.ROOT / "README.md").read_text()
-    assert standings.table(standings.read_figures(standings.FIGURES)) in readme
+@pytest.fixture
+def clone(tmp_path, monkeypatch):
     (tmp_path / "docs/images").mkdir(parents=True)
-    (tmp_path / "README.md").write_text(readme.replace("| ours |", "| stale |"))
+    shutil.copy(standings.ROOT / "README.md", tmp_path)
+    monkeypatch.setattr(standings, "FIGURES", Path(shutil.copy(standings.FIGURES, tmp_path)))
     monkeypatch.setattr(standings, "ROOT", tmp_path)
     monkeypatch.setattr(cost, "estimate", lambda h: 2)
+    return tmp_path
+
+
+def test_the_readme_has_the_table_of_the_figures_and_gets_it_again(clone):
+    readme = (clone / "README.md").read_text()
+    assert figures.table(figures.read(standings.FIGURES)) in readme
+    (clone / "README.md").write_text(readme.replace("| ours |", "| stale |"))
     standings.draw([])
-    assert (tmp_path / "README.md").read_text() == readme
-    assert (tmp_path / "docs/images/standings.png").exists()
+    assert (clone / "README.md").read_text() == readme
+    assert (clone / "docs/images/standings.png").exists()
+
+
+def test_a_cards_figures_reach_the_table_and_the_picture(clone, tiny, monkeypatch, capsys):
+    h, path = main.settings("fast"), clone / "figures.jsonl"
+    run = train(tiny)[1] | {"hyp": h, "device": "Card 9", "data_hash": figures._CIFAR10}
+    unfit = {"device": "cpu"}, {"data_hash": "noise"}, {"hyp": h | {"graphs": False}}
+    main.append_result(path, {"format": 1, "part": "tests", "outcome": "done"})
+    for changes in unfit:
+        main.append_result(path, run | changes)
+    assert main.exit_status(lambda: standings.draw(["--add", str(path)])) == 2
+    one_line(capsys, "no GPU run")
+    for changes in (
+        {"seed": 7, "train_seconds": 50.0, "source_hash": "older"},
+        {"seed": 0, "train_seconds": 1.0, "accuracy": 0.94},
+        {"seed": 1, "train_seconds": 1.5, "accuracy": 0.95},
+        {"train_seconds": 3.0, "hyp": h | {"fused": False}},
+        {"train_seconds": 4.0, "compiled": True, "device": "An A100"},
+    ):
+        main.append_result(path, run | changes)
+    monkeypatch.setattr(standings, "picture", drawn := mock.Mock())
+    for _ in range(2):
+        standings.draw(["--add", str(path)])
+    rows = [line for line in (clone / "README.md").read_text().splitlines() if "ours, on" in line]
+    assert "`fast` | ours, on Card 9 in fp32 | 94.50%, mean of 2 runs" in rows[0]
+    ends = [row.split(" | ")[-1] for row in rows]
+    assert ends == ["1.25 on this card |", "3.00 on this card |", "4.00 |"]
+    cards = drawn.call_args.args[1]
+    names = [row.name for alike in cards.values() for row in alike]
+    assert names == ["fast", "fast --no-fused", "fast --compile"] and len(cards) == 2
+    assert figures.read(standings.FIGURES)["measured"][0]["seeds"] == [0, 1]
+
+
+@pytest.mark.cifar
+def test_the_table_knows_the_real_set(cifar):
+    assert main.identify(cifar, main.settings()).fingerprint == figures._CIFAR10

@@ -7,7 +7,7 @@ from torch import nn
 import main
 from tests.helpers import every_recipe, finish, started, train
 
-SPEED_ALONE = "channels_last trim trim_on_gpu fold mask_pool graphs".split()  # see test_gpu_proofs
+SPEED_ALONE = "channels_last trim trim_on_gpu fold mask_pool graphs fused".split()
 FAST_ONLY = {
     "sample_share": 1.0, "full_epochs": 0, "hard_examples": False, "grow_until": 0.2,
     "stem_bias_steps": 0, "muon_lr": 0.1, "muon_momentum": 0.3, "muon_rescale": False,

@@ -69,6 +69,7 @@ hyp: Hyp = {
     "fold": True,  # run the whitening and the projection as one convolution
     "mask_pool": True,  # max-pool with a one-byte mask in place of int64 indices
     "graphs": True,  # on CUDA, record each shape of step once and replay it as one launch
+    "fused": True,  # on CUDA, run what lies between the convolutions as a few Triton kernels
 }
 
 RECIPES: dict[str, Hyp] = {  # a run's settings are `hyp | RECIPES[name]`

@@ -4,7 +4,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -15,10 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from speedy.speed.basics import brief, now, say
-
-with contextlib.suppress(Exception):  # absent on Windows and macOS; only the max-pool uses it
-    import triton
-    import triton.language as tl
+from speedy.speed.launch import tl
 
 
 def pool_kernel(
@@ -53,7 +49,9 @@ def pool_kernel(
 
 @functools.cache
 def jitted_pool_kernel() -> Any:
-    return triton.jit(pool_kernel)  # not a decorator: this fails where the source cannot be read
+    import triton
+
+    return triton.jit(pool_kernel)
 
 
 def launch_pool(big: Tensor, small: Tensor, mask: Tensor, backward: bool) -> None:

@@ -31,6 +31,7 @@ from speedy.recipe.optimizers import LookaheadEMA, Muon, muon_update
 from speedy.recipe.schedule import Phase
 from speedy.recipe.settings import Hyp, hyp
 from speedy.speed.basics import _close, brief, now, say
+from speedy.speed.families import _FAMILIES, _KERNEL_DEVICES, _Family, _verdict
 from speedy.speed.graphs import GRAPH_DEVICES, cuda_graph
 from speedy.speed.muon import _STOCK_MUON_UPDATE, _check_stacking, _stacked_muon_update
 from speedy.speed.pool import check_pool_kernel
@@ -59,6 +60,8 @@ class Run(Loop):
         super().__init__(net, data, hyp | h, dtype, make_optimizer)
         self.phases = Counter(map(self.schedule.phase, range(self.schedule.steps)))
         self.notes: list[str] = []  # fast paths that stepped aside
+        self.kernels: dict[str, dict[str, Any]] = {}  # for each family, how its trial went
+        self._families: list[_Family] = []
         self._tricks = self._choose_tricks()
         self._stacks_muon = self._passes("Muon's stacking", self._try_stacking)
         self._resizes_deep = self._passes("The deep resize", self._try_deep_resize)
@@ -109,18 +112,43 @@ class Run(Loop):
             return _deep_resize(images, size)
         return super()._resize(images, size)
 
-    def _loss_function(self, fuse: Any) -> Any:
-        return fuse(loss_of)
+    def fuse(self) -> None:
+        """Use each family of kernels that equals Part 1's layers on this device, and is faster."""
+        possible = self.device.type in (*_KERNEL_DEVICES, "meta") and self.h["channels_last"]
+        if not (self.h["fused"] and possible):
+            return
+        for family in _FAMILIES:
+            if family.members(self.net, self.muons):
+                self.kernels[family.name], reason = _verdict(family, self)
+                if reason:
+                    self._note(f"Fusing the {family.name} is off ({reason}); using Part 1's.")
+        self._families = [f for f in _FAMILIES if self.kernels.get(f.name, {}).get("used")]
+
+    def _fused_swaps(self) -> _Swaps:
+        """Found anew for each step, as a callback may add a hook. Inductor fuses for itself."""
+        swaps: _Swaps = []
+        if self.compiled:
+            return swaps
+        for family in self._families:
+            found = family.swaps(self.net, self.muons)
+            note = f"Fusing the {family.name} is off while there is a hook."
+            if found is None and note not in self.notes:
+                self._note(note)
+            swaps += found or []
+        return swaps
+
+    def _loss_function(self, wrap: Any) -> Any:
+        return wrap(loss_of)
 
     def use(self, compiled: bool, graphed: bool = False) -> None:
         """Make new optimizers, and choose between the eager step and the compiled one."""
-        fuse: Any = functools.partial(torch.compile, dynamic=False) if compiled else lambda f: f
-        self.compiled, self.loss_of = compiled, self._loss_function(fuse)
+        wrap: Any = functools.partial(torch.compile, dynamic=False) if compiled else lambda f: f
+        self.compiled, self.loss_of = compiled, self._loss_function(wrap)
         self.graphs: dict[Phase, Callable[..., Any]] = {}
         self._make_optimizers(fused=compiled or graphed)
         stacked = self._stacks_muon and muon_update is _STOCK_MUON_UPDATE
         for muon in self.muons:
-            muon.update = fuse(_stacked_muon_update if stacked else muon_update)
+            muon.update = wrap(_stacked_muon_update if stacked else muon_update)
         # A graph would freeze a rate that is a number, so in the step a tensor stands in for it.
         stock = (compiled or graphed) and not self._own_optimizer()
         groups = self.groups if stock else []
@@ -138,13 +166,13 @@ class Run(Loop):
         return tuple(output.clone() for output in self.graphs[phase](images, targets))
 
     def _tuned_step(self, images: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
-        with _swapped(_swaps(self.net, self._tricks) + self._rates):
+        with _swapped(_swaps(self.net, self._tricks) + self._fused_swaps() + self._rates):
             return super().learn(images, targets)
 
     def test(self, **overrides: Any) -> tuple[Tensor, Tensor]:
-        """It leaves each layer in its mode. Only the pool is swapped, so `predict` is its equal."""
+        """It leaves each layer in its mode. But for the fused kernels, `predict` is its equal."""
         modes: _Swaps = [(vars(module), "training", False) for module in self.net.modules()]
-        with _swapped(modes + _swaps(self.net, self._tricks & {"mask_pool"})):
+        with _swapped(modes + _swaps(self.net, self._tricks & {"mask_pool"}) + self._fused_swaps()):
             return super().test(**overrides)
 
     def noise(self) -> Iterator[tuple[Phase, Tensor, Tensor]]:
@@ -161,8 +189,12 @@ class Run(Loop):
         initial = copy.deepcopy(self.net.state_dict())
         if self.device.type == "cuda" and "mask_pool" in self._tricks:
             self.notes += filter(None, [check_pool_kernel(self.device, self.dtype)])
-        self._rehearse()
+        self._families = []  # the count cannot see into a kernel
         self._step_flops = self._count_flops()
+        self.net.load_state_dict(initial)
+        if not compile:
+            self.fuse()
+        self._rehearse()
         self.flops = sum(self._step_flops[phase] * steps for phase, steps in self.phases.items())
         self.compile_seconds = 0.0
         if self.device.type == "cuda":  # after cuDNN's trials, and before the graphs take memory

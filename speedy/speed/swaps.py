@@ -41,11 +41,14 @@ def _trimmed(conv: Conv, x: Tensor) -> Tensor:
     return F.conv2d(PadTopLeft.apply(x), conv.weight, conv.bias, groups=conv.groups)
 
 
-def _folded(stem: Stem, x: Tensor) -> Tensor:
+def _folded_filters(stem: Stem, x: Tensor) -> Tensor:
     """The whitening and the projection are one linear map, so skip the 12 channels between."""
     with _autocast(x, on=False):
-        filters = torch.tensordot(stem.projection.weight, stem.filters, dims=1)
-    return F.conv2d(x, filters.to(x.dtype, memory_format=memory_format(stem.h)))
+        return torch.tensordot(stem.projection.weight, stem.filters, dims=1)
+
+
+def _folded(stem: Stem, x: Tensor) -> Tensor:
+    return F.conv2d(x, _folded_filters(stem, x).to(x.dtype, memory_format=memory_format(stem.h)))
 
 
 def _hooked(*owners: Any) -> bool:

@@ -129,12 +129,12 @@ class _HookedRun(Run):
             raise BadInput('loss must return one number for each image; use reduction="none"')
         return losses
 
-    def _loss_function(self, fuse: Any) -> Any:
+    def _loss_function(self, wrap: Any) -> Any:
         if "losses" not in inspect.signature(loss_of).parameters:  # a notebook may redefine it
             if "loss" in self.own:
                 raise BadInput("loss= needs the stock loss_of; use one or the other")
-            return super()._loss_function(fuse)
-        watched = fuse(_watched_loss)
+            return super()._loss_function(wrap)
+        watched = wrap(_watched_loss)
         losses = self._own_losses if "loss" in self.own else losses_of
 
         def keeping_what_it_saw(*batch: Any) -> Any:

@@ -25,7 +25,7 @@ from speedy.training.checks import _used, settings
 FORMAT = 1  # of result lines and of checkpoints
 
 # The keys that `hyp` has gained since the first release, with values that give its results.
-_ADDED: Hyp = {"trim_on_gpu": False, "graphs": True}
+_ADDED: Hyp = {"trim_on_gpu": False, "graphs": True, "fused": True}
 COLUMNS = dict(epoch="g", train_loss=".4f", train_accuracy=".2%", test_loss=".4f")
 COLUMNS |= dict(accuracy_no_tta=".2%", train_seconds=".2f")
 

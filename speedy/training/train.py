@@ -169,6 +169,7 @@ def _facts(run: Run, logits: Tensor, plain_logits: Tensor) -> dict[str, Any]:
         "compiled": run.compiled,
         "compile_seconds": run.compile_seconds,
         "graphed": bool(run.graphs),
+        "kernels": run.kernels,
         "whitened": any(stem.whitened for stem in _having(run.net, "fit_whitening")),
         "notes": run.notes,
         "data": run.data.name,

@@ -1,0 +1,136 @@
+"""The fused kernels against fp64, on any device: for Triton's interpreter and for CUDA alike."""
+
+import copy
+
+import pytest
+import torch
+
+import main
+from tests import pieces
+
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+DTYPES = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
+SHAPES = [(2, 8, 2, 2), (2, 16, 3, 2), (3, 24, 7, 9), (5, 72, 6, 5)]
+
+
+def close(ours, exact, dtype, scale=None):
+    """Within a share of the largest value. NaN must be in the same places."""
+    scale = float(exact.nan_to_num().abs().max()) if scale is None else scale
+    limits = {"atol": TOLERANCE[dtype] * scale, "rtol": 0, "equal_nan": True}
+    torch.testing.assert_close(ours.cpu().double(), exact.double(), **limits)
+
+
+def maps(kind, shape):
+    x = torch.randn(shape)
+    if shape[0] == 2:  # two values that all but tie would leave no digits to compare
+        x[0] -= 8
+    if kind == "ties":
+        x = torch.randint(-3, 0, shape).float()
+    if kind == "constant channel":
+        x[:, 1], x[:, 2] = 0.7, 0
+    if kind == "far from 0":
+        x += 1000
+    if kind == "NaN":
+        x[0, 3, 0, 1] = torch.nan
+    return x
+
+
+def check_block(device, dtype, x, pool, activation="silu", shortcut=False, training=True):
+    channels = x.shape[1]
+    group = main.Group(main.settings(activation=activation), 8, channels).train(training)
+    norm = group.norm1.requires_grad_()
+    for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
+        vector.data.uniform_(0.5, 1.5)
+    exact = copy.deepcopy(group).double()
+    x = x.to(dtype, memory_format=torch.channels_last)
+    pull = torch.randn_like(main.plain_pool(x) if pool else x)
+    skip = torch.randn_like(pull) if shortcut else None
+
+    def both_ways(block, group, where, kind):
+        inputs = [
+            t if t is None else t.to(where, kind, copy=True).requires_grad_() for t in (x, skip)
+        ]
+        arguments = group, group.norm1, inputs[0], pool, inputs[1]
+        with torch.set_grad_enabled(training):
+            assert main._block_suits(*arguments) == (block is main._fused_block)
+            y = block(*arguments)
+        wanted = [t for t in (*inputs, *group.norm1.parameters()) if t is not None]
+        grads = torch.autograd.grad(y, wanted, pull.to(y)) if training else ()
+        return y.detach(), grads, list(group.norm1.buffers())
+
+    y, grads, buffers = both_ways(main._fused_block, group.to(device), device, dtype)
+    exact_y, exact_grads, exact_buffers = both_ways(main._plain_block, exact, "cpu", torch.float64)
+    assert y.dtype == dtype and y.is_contiguous(memory_format=torch.channels_last)
+    far = max(1, float(x.nan_to_num().abs().max()) / 50)  # fp32 knows a mean only so well
+    close(y, exact_y, dtype, far * float(exact_y.nan_to_num().abs().max()))
+    for ours, expected in zip(grads, exact_grads, strict=True):
+        # Over two values the input's gradient is all cancellation, so it has no scale of its own.
+        scale = far * max(1, float(expected.nan_to_num().abs().max()))
+        close(ours, expected, dtype, scale)
+    for ours, expected in zip(buffers, exact_buffers, strict=True):
+        close(ours, expected, torch.float32)
+    return y, *grads
+
+
+class Checks:
+    """Subclasses give the `device`."""
+
+    @DTYPES
+    @pytest.mark.parametrize("activation", ["gelu", "silu"])
+    def test_a_block_has_the_values_and_gradients_of_fp64(self, dtype, activation):
+        for shape in SHAPES:
+            for training in (True, False):
+                x, how = maps("usual", shape), {"activation": activation, "training": training}
+                check_block(self.device, dtype, x, True, **how)
+                check_block(self.device, dtype, x, False, shortcut=activation == "gelu", **how)
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+    @pytest.mark.parametrize("kind", ["ties", "far from 0", "NaN"])
+    @pytest.mark.parametrize("pool", [True, False])
+    def test_a_block_takes_awkward_values(self, dtype, kind, pool):
+        y, *_ = check_block(self.device, dtype, maps(kind, (3, 8, 7, 9)), pool)
+        assert y.isnan().sum() == (y[:, 3].numel() if kind == "NaN" else 0)
+
+    @pytest.mark.parametrize("pool", [True, False])
+    def test_a_constant_channel_has_no_variance(self, pool):
+        """BatchNorm multiplies it by a million, so the least error in its mean would show."""
+        check_block(self.device, torch.float32, maps("constant channel", (3, 8, 7, 9)), pool)
+
+    def test_a_program_that_takes_many_tiles_repeats_exactly(self, monkeypatch):
+        monkeypatch.setattr(main, "_MOST_PROGRAMS", 2)
+        results = []
+        for _ in range(2):
+            torch.manual_seed(0)
+            x = maps("far from 0", (5, 8, 13, 13))
+            results.append(check_block(self.device, torch.float32, x, True))
+        torch.testing.assert_close(*results, atol=0, rtol=0)
+
+    @DTYPES
+    @pytest.mark.parametrize("shape", [(2, 3, 9, 12), (3, 1, 10, 9), (2, 5, 9, 9)], ids=str)
+    def test_the_stem_has_the_values_of_fp64(self, recipe, dtype, shape):
+        stem = main.Stem(main.settings(recipe, width=80), shape[1])
+        stem.filters.normal_()
+        x = torch.randn(shape).to(dtype, memory_format=torch.channels_last)
+        with torch.no_grad():
+            exact = copy.deepcopy(stem).double()(x.double())
+            assert main._stem_suits(stem, x)
+            close(main._fused_stem(stem.to(self.device), x.to(self.device)), exact, dtype)
+
+    @pytest.mark.parametrize("rate_on_device", [False, True])
+    def test_muon_orthogonalises_nesterovs_update(self, rate_on_device):
+        shapes = [(4, 8), (6, 16), (16, 8), (16, 64), (16, 16), (16, 8), (16, 24)]  # 2, then 5
+        noise = [torch.randn(3, *shape, 3, 3) for shape in shapes]
+        weights, grads, velocities = (
+            [
+                each[k].to(self.device, memory_format=torch.channels_last, copy=True)
+                for each in noise
+            ]
+            for k in range(3)
+        )
+        assert main._muon_suits(weights)
+        rate = torch.tensor(0.2, device=self.device) if rate_on_device else 0.2
+        main._fused_muon_update(weights, grads, velocities, rate, 0.6, 0.1, torch.float32)
+        for weight, velocity, (before, grad, old) in zip(weights, velocities, noise, strict=True):
+            close(velocity, 0.6 * old.double() + grad, torch.float32)
+            update = pieces.newton_schulz((grad + 0.6 * (0.6 * old + grad)).flatten(1))
+            close(weight, (before - 0.2 * update.view_as(before)) * 0.98, torch.float32)

@@ -1751,7 +1751,8 @@ def _tl_places(shapes: tl.tensor, eights: tl.tensor, BLOCK: tl.constexpr) -> tl.
     col = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     rows, columns = tl.load(shapes + 2 * which), 8 * tl.load(shapes + 2 * which + 1)
     slot = (which * tl.num_programs(0) + row) * (8 * eights) + col
-    return row * columns + col, (row < rows) & (col < columns), slot, col < 8 * eights
+    live = col < tl.where(row < rows, columns, 0)  # a row of padding has no columns
+    return row * columns + col, live, slot, col < 8 * eights
 
 
 def _gather_momentum(

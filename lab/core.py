@@ -64,7 +64,7 @@ _PLAIN = {
     "set_up": "run = Loop(net, data, h, dtype)  # no warm-up: a first run pays for loading kernels",
 }
 _TUNED = {
-    "imports": "import hashlib\n\n",
+    "imports": "",
     "set_up": "run = Run(net, data, h, dtype)\n    run.warm_up(compile=False)",
 }
 

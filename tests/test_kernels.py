@@ -13,6 +13,7 @@ import main
 from lab import builds, cost
 from lab.fp16 import TensorCores
 from tests.helpers import SMALL, SOURCE, edited, imported, python, train
+from tests.test_graphs import capture  # noqa: F401
 from tests.test_hacks import stock
 from tests.test_parts import EDITS
 
@@ -63,6 +64,33 @@ def test_nothing_of_triton_runs_at_import():
 triton.jit = triton.language.constexpr = None
 import main"""
     python("-c", code, check=True)
+
+
+@pytest.mark.slow
+def test_a_notebook_cell_knows_its_code_and_builds_its_kernels():
+    pytest.importorskip("triton")
+    code = """from IPython.core.interactiveshell import InteractiveShell
+from lab import builds
+shell = InteractiveShell.instance()
+shell.run_cell(open("main.py").read().replace("main([])", "pass")).raise_error()
+check = '''
+assert {name: _hash_of_code(code) for name, code in _stock_code().items()} == _STOCK_CODE
+floats, shapes = torch.empty(64), torch.empty(2, dtype=torch.int32)
+with builds._card(80):
+    kernel = _jitted(_apply_update)
+    assert kernel.warmup((floats,) * 4, floats, 0.1, floats, shapes, 1, 512, grid=(1,)).asm["cubin"]
+assert kernel.do_not_specialize == ["eights"]
+'''
+shell.push({"builds": builds})
+shell.run_cell(check).raise_error()"""
+    done = python("-c", code)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_run_on_meta_launches_none_unless_the_lab_asks():
+    run = cost.meta_run(main.settings(width=8))
+    run.warm_up()
+    assert not run.kernels
 
 
 def test_what_they_save_by_the_estimate():
@@ -194,12 +222,11 @@ def test_at_full_width_rounding_alone_does_not_fail_a_trial(
     assert run.kernels["groups"]["used"], run.notes
 
 
-def test_the_timer_gives_one_replay_of_all_the_calls(monkeypatch):
-    ticks = []
-    monkeypatch.setattr(main, "now", lambda _: len(ticks))
-    monkeypatch.setattr(main, "cuda_graph", lambda step, *_, **__: step)
-    monkeypatch.setattr(torch.cuda, "graph_pool_handle", object)
-    assert main._seconds_in_a_graph([lambda: ticks.append(1)] * 3, torch.device("cpu")) == 3
+def test_the_timer_gives_one_replay_of_all_the_calls(capture, monkeypatch):  # noqa: F811
+    ticks = torch.zeros(())
+    monkeypatch.setattr(main, "now", lambda _: float(ticks))
+    assert main._seconds_in_a_graph([lambda: [ticks.add_(1)]] * 3, torch.device("cpu")) == 3
+    assert capture.call_count == 1
 
 
 TOUCHED = {title: (edits, set()) for title, edits in EDITS.items()}

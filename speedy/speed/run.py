@@ -192,7 +192,7 @@ class Run(Loop):
         self._families = []  # the count cannot see into a kernel
         self._step_flops = self._count_flops()
         self.net.load_state_dict(initial)
-        if not compile:
+        if not compile and self.device.type != "meta":  # no kernel can be launched there
             self.fuse()
         self._rehearse()
         self.flops = sum(self._step_flops[phase] * steps for phase, steps in self.phases.items())

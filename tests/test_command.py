@@ -102,6 +102,7 @@ def test_passes_are_counted_against_the_recipes_own_target():
     assert main.summary(scores, "95").endswith("1 of 4 passed 95%")
 
 
+@pytest.mark.slow
 def test_copied_alone_interrupted_and_resumed(command, tiny_file, tmp_path):
     shutil.copy(ROOT / "main.py", tmp_path)
     words = [sys.executable, "main.py", "--data", tiny_file, *FLAGS, "--runs", "999", "--out", "."]
@@ -176,6 +177,7 @@ def test_a_failed_save_keeps_the_old_file(tmp_path, capsys):
     one_line(capsys, path)
 
 
+@pytest.mark.slow
 def test_importing_does_nothing_and_a_notebook_cell_trains(tmp_path):
     code = f"""import sys, torch
 state, sys.modules["triton"] = torch.get_rng_state(), None  # as on Windows and macOS

@@ -189,6 +189,7 @@ def test_a_numpy_integer_is_a_seed(tiny):
     assert type(record["seed"]) is int and record["logits"].equal(train(tiny, seed=3)[1]["logits"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["demo", pytest.param("cifar", marks=pytest.mark.cifar)])
 def test_grey_saved_as_rgb_is_learnt_as_grey_is(request, source):
     images, labels = (tensor[:2500] for tensor in request.getfixturevalue(source)[:2])

@@ -104,6 +104,7 @@ def test_a_failed_write_keeps_the_old_report(tmp_path, monkeypatch, capsys):
     assert files(tmp_path) == before
 
 
+@pytest.mark.slow
 def test_a_closed_output_does_not_stop_a_run_that_is_kept(tiny_file, tmp_path):
     words = [sys.executable, ROOT / "main.py", "--data", tiny_file, *FLAGS, "--runs", "2"]
     reader, writer = os.pipe()

@@ -3,10 +3,13 @@ import os
 import re
 import tomllib
 
+import pytest
+
 from tests.datasets import arrays, write_parquet
 from tests.helpers import FLAGS, ROOT, python
 
 
+@pytest.mark.slow
 def test_the_wheel_gives_the_module_the_formats_and_the_command(tmp_path):
     built = python("-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
     assert built.returncode == 0, built.stderr

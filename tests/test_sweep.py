@@ -156,6 +156,7 @@ def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, monkeypatc
     assert len({lr for _, lr in calls[:5]}) == 4
 
 
+@pytest.mark.slow
 def test_an_edited_copy_is_a_side_with_its_own_settings_and_runs(ask, tmp_path, trained):
     new_key = ('    "pnorm": False,', '    "gain": 1.0,\n    "pnorm": False,')
     scaled = (

@@ -60,14 +60,17 @@ def stored(release, tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.fixture
-def released_script(release, stored):
-    """The release's own main.py, out of the history."""
-    command = ["git", "show", f"{release}:main.py"]
+def out_of_history(release, file, folder):
+    command = ["git", "show", f"{release}:{file}"]
     shown = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
     if shown.returncode:
         pytest.skip(f"this checkout's history lacks {release}")
-    return imported(stored / "released.py", shown.stdout)
+    return imported(folder / "released.py", shown.stdout)
+
+
+@pytest.fixture
+def released_script(release, stored):
+    return out_of_history(release, "main.py", stored)
 
 
 @pytest.fixture
@@ -176,9 +179,14 @@ def test_a_study_gives_its_answer_again_with_no_training(stored, no_training, re
     if release == FIRST:
         assert now.keys() - then.keys() == {"notes", "question", "size"}
         assert "edited" in now["notes"][0]
-    fitted = "curve low high needed needed_interval".split() if "exchange" in question else []
-    for key in fitted:  # CPUs round differently
-        assert now[key] == pytest.approx(then.pop(key), rel=1e-3)
+    if "exchange" in question:
+        for key in ("curve", "low", "high"):  # CPUs round differently
+            assert now[key] == pytest.approx(then[key], rel=1e-3)
+        # These runs all tie, so rounding decides where the flat curve meets the target. Even the
+        # release does not repeat that on another CPU, so it fits them again here.
+        fit = out_of_history(release, "lab/stats.py", stored).exchange_rate
+        runs = [(p["settings"]["epochs"], a) for p in then["points"] for a in p["accuracies"]]
+        then |= fit(*zip(*runs, strict=True), then["target"], then["pass_rate"])
     assert then.items() <= now.items()
 
 

@@ -884,8 +884,13 @@ def brief(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
 
 
+def _escaped(text: object) -> str:
+    """A name's control characters must not reach a terminal, nor break a line or a table."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print("\n".join(map(_escaped, str(message).split("\n"))), file=sys.stderr, flush=True)
 
 
 def now(device: torch.device) -> float:
@@ -2482,7 +2487,9 @@ import urllib.request
 import zipfile
 from collections import defaultdict
 from collections.abc import Collection
+from email.utils import parsedate_to_datetime
 from pathlib import Path, PurePath
+from types import SimpleNamespace
 from typing import IO, NoReturn
 
 import mpmath
@@ -2490,6 +2497,7 @@ import numpy as np
 from filelock import FileLock
 from numpy.lib import format as npy
 from PIL import Image, ImageOps, UnidentifiedImageError
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 # ---- Errors --------------------------------------------------------------------------------------
 
@@ -2513,7 +2521,14 @@ def blame(path: object) -> Iterator[None]:
         package = str(error.name).partition(".")[0]
         raise BadInput(f"reading {path} needs {package}; run pip install {package}") from error
     except Exception as error:
+        if getattr(error, "has_way_out", False):  # a reader of speedy_formats has said it all
+            raise BadInput(f"cannot use {path}: {error}") from error
         raise BadInput(f"cannot use {path}: {brief(error)}; mend or replace it") from error
+
+
+def _quietly() -> contextlib.AbstractContextManager[object]:
+    """For a reading that is only tried."""
+    return contextlib.redirect_stderr(io.StringIO())
 
 
 # ---- Progress ------------------------------------------------------------------------------------
@@ -2600,6 +2615,17 @@ def _split(
 # ---- Which data a run has ------------------------------------------------------------------------
 
 
+class _How(NamedTuple):
+    """Which reading of a set is wanted."""
+
+    labels: str | None = None  # a column or an array, or "folders"
+    release: str | None = None  # read it as that release did, for the runs that it stored
+    only_scored: bool = False  # nothing will train on it, so it needs no training split
+
+
+_USUALLY = _How()
+
+
 class _Noted(Data):
     """`Data`, with what its loading found out. These are not fields, as people unpack those."""
 
@@ -2607,9 +2633,18 @@ class _Noted(Data):
     levels: Sequence[float] = ()  # if its pixels were stretched: the values that became 0 and 255
     unstretched: Callable[[], Data] | None = None  # reads it again without that
     version_1 = False  # split it as the first release did, with no regard for copies of an image
+    how = _USUALLY
+    labels_from: str | None = None  # in words
+    train_paths: Sequence[str] = ()  # of each image, if it was a file
+    test_paths: Sequence[str] = ()
 
     def _replace(self, **changes: Any) -> Any:  # type: ignore[misc]
-        return _noted(Data(*self)._replace(**changes), levels=self.levels)
+        kept: dict[str, Any] = {"levels": self.levels}
+        if changes.keys() <= {"name"}:
+            kept |= {"labels_from": self.labels_from}
+        if not {"train_images", "test_images"} & changes.keys():
+            kept |= {"train_paths": self.train_paths, "test_paths": self.test_paths}
+        return _noted(Data(*self)._replace(**changes), **kept)
 
 
 def _noted(data: Data, **notes: Any) -> _Noted:
@@ -2633,6 +2668,15 @@ class Images(NamedTuple):
     def id(self) -> list[Any]:
         """The fingerprint is of bytes and numbers, so it takes the shape and the names as well."""
         return [self.fingerprint, list(self.data.train_images.shape[1:]), list(self.data.classes)]
+
+    @property
+    def paths(self) -> list[str]:
+        """The file of each id that `trained` may hold; empty if the images were not files."""
+        given = _noted(self.given)
+        if not given.rows or not given.train_paths:
+            return list(given.train_paths)
+        paths = [*given.train_paths, *given.test_paths]
+        return [paths[place] for place in torch.cat(given.rows).argsort().tolist()]
 
     def are_those_of(self, record: dict[str, Any]) -> bool:
         return self.id == [record.get(key) for key in ("data_hash", "image_shape", "classes")]
@@ -2673,7 +2717,8 @@ def _as_version_1(data: Data) -> Data:
         with contextlib.suppress(BadInput):  # then that release could not read it
             data = _noted(data.unstretched())
     if data.rows:
-        data = _with_a_tenth_held_out(*_whole(data), data.classes, data.name, version_1=True)
+        again = _with_a_tenth_held_out(*_whole(data), data.classes, data.name, version_1=True)
+        data = _noted(again, how=data.how, labels_from=data.labels_from)
     return _noted(data, version_1=True, rows=None)
 
 
@@ -2683,6 +2728,9 @@ def _repeats(indices: Any, count: int) -> Tensor:
     rows = np.asarray(sorted(indices) if isinstance(indices, set) else indices)
     if rows.dtype == bool and rows.shape == (count,):
         rows = rows.nonzero()[0]
+    elif rows.shape == (count,) and count > 2 and np.isin(rows, (0, 1)).all():
+        problem = f"indices has a 0 or a 1 for each of the {count:,} rows, so it names only two"
+        raise BadInput(f"{problem}; for a mask, pass booleans")
     if rows.ndim != 1 or rows.dtype.kind not in "iu" or not ((0 <= rows) & (rows < count)).all():
         raise BadInput(f"indices must be rows from 0 to {count - 1}, or a mask of {count} booleans")
     return torch.from_numpy(rows.astype(np.int64)).bincount(minlength=count)
@@ -2851,13 +2899,20 @@ def _unlabelled(labels: Any, training: Any) -> bool:
     return labels.dtype.kind in "if" and (labels == -1).all() and -1 not in training
 
 
-def _number_classes(labels: list[Any], classes: Sequence[str]) -> tuple[list[Tensor], list[str]]:
+def _as_number(label: Any) -> Any:
+    """16 and 00016 name one class, where nothing else does."""
+    return int(label) if str(label).isdecimal() and len(str(label)) < 99 else label
+
+
+def _number_classes(
+    labels: list[Any], classes: Sequence[str], only_scored: bool = False
+) -> tuple[list[Tensor], list[str]]:
     """Each split's labels as numbers from 0, and the classes' names."""
     seen = Counter(labels[0].tolist())
     known, numbered = sorted(seen, key=natural), labels[0].dtype.kind == "i"
     if classes:
         known = list(range(len(classes)) if numbered else classes)
-    elif numbered:
+    elif numbered and not (only_scored and len(labels) == 1):
         # A label that stands apart from the others, and is all but alone, is damage and no class.
         apart = {known[-1]} if known[-1] > max(known[-2:][0], 0) + 1 else set()
         apart |= {known[0]} if len(known) > 2 and known[0] < 0 <= known[1] else set()
@@ -2866,21 +2921,36 @@ def _number_classes(labels: list[Any], classes: Sequence[str]) -> tuple[list[Ten
     index = {label: i for i, label in enumerate(known)}
     if strays := [label for part in labels for label in part.tolist() if label not in index]:
         raise ValueError(f"label {strays[0]!r} is out of the training classes' range")
-    if len(known) < 2:
+    if len(known) < 2 and not only_scored:
         raise ValueError("it takes two classes to train")
     numbers = [torch.tensor([index[label] for label in part.tolist()]) for part in labels]
     return numbers, [str(label) for label in classes or known]
 
 
+def _warn_if_flat(name: str, images: Tensor) -> None:
+    """For deep pixels, where a few wild values can take the whole scale for themselves."""
+    sample = images[:: images.numel() // 2**22 + 1]
+    low, high = np.percentile(sample.numpy(), [1, 99])
+    if high - low < 16:
+        problem = f"98% of its pixels become {low:.0f} to {high:.0f} of 255, with little contrast"
+        say(f"{name}: {problem}. Clip any outliers, or give load_data the levels to keep.")
+
+
 def _assembled(
-    images: Sequence[Tensor], labels: list[Tensor], classes: list[str], name: str, levels: Any
+    images: Sequence[Tensor],
+    labels: list[Tensor],
+    classes: list[str],
+    name: str,
+    levels: Any,
+    only_scored: bool,
 ) -> Data:
     if len(images) == 2:
         data = Data(images[0], labels[0], images[1], labels[1], classes, name)
     else:
-        say(f"{name} has no test split, so in a run a tenth of each class is held out.")
+        if not only_scored:
+            say(f"{name} has no test split, so in a run a tenth of each class is held out.")
         data = _with_a_tenth_held_out(images[0], labels[0], classes, name)
-    return _noted(data, levels=levels) if levels else data
+    return _noted(data, levels=levels or ())
 
 
 def make_data(
@@ -2889,8 +2959,12 @@ def make_data(
     name: str = "your data",
     size: Size = None,
     levels: Levels = None,
+    only_scored: bool = False,
 ) -> Data:
-    """Check and convert arrays or tensors: images, labels and, if any, test images and labels."""
+    """Check and convert arrays or tensors: images, labels and, if any, test images and labels.
+
+    A set that is `only_scored`, and trains nothing, may have one class.
+    """
     with blame(name):
         arrays = tuple(np.asarray(a.numpy(force=True) if torch.is_tensor(a) else a) for a in arrays)
         counts = [len(a) for a in arrays]
@@ -2898,13 +2972,16 @@ def make_data(
             raise ValueError(f"images and labels do not pair up, with lengths {counts}")
         if _unlabelled(arrays[-1], arrays[1]):
             arrays = arrays[:2]
-        labels, names = _number_classes([as_labels(array) for array in arrays[1::2]], classes)
+        given = [as_labels(array) for array in arrays[1::2]]
+        labels, names = _number_classes(given, classes, only_scored)
         levels = _levels_of(arrays[0]) if levels is None else levels  # the test images have no say
         images = [as_images(array, size, levels) for array in arrays[::2]]
         if images[0].shape[1:] != images[-1].shape[1:]:
             raise ValueError("training and test images differ in shape")
         check_room(name, sum(counts[::2]), images[0].shape[1:])
-    return _assembled(images, labels, names, name, levels)
+    if levels:
+        _warn_if_flat(name, images[0])
+    return _assembled(images, labels, names, name, levels, only_scored)
 
 
 # ---- Which split a name means --------------------------------------------------------------------
@@ -2938,7 +3015,7 @@ def _is_plain_split(name: str) -> bool:
     return bool(re.fullmatch("|".join(SPLITS.values()), name.lower()))
 
 
-def choose_splits(name: object, found: Iterable[str]) -> list[str]:
+def choose_splits(name: object, found: Iterable[str], only_scored: bool = False) -> list[str]:
     """Of the splits found, the one to train on and the one, if any, to score on."""
 
     def rank(split: str) -> tuple[int, bool]:
@@ -2946,11 +3023,15 @@ def choose_splits(name: object, found: Iterable[str]) -> list[str]:
 
     found = sorted(found, key=lambda split: (rank(split), split))
     training = [split for split in found if _split_of(split) == "train"]
+    if only_scored and not training:  # then its best split is the whole set
+        training = sorted(filter(_split_of, found), key=lambda s: _split_of(s) != "test")[:1]
+        found = training
     if not training:
         raise BadInput(f"{name} has no training split; call one 'train'")
     if len(rivals := [split for split in training if rank(split) == rank(training[0])]) > 1:
         raise BadInput(f"{name} has several training splits, {', '.join(rivals)}; keep only one")
     scoring = [split for split in found if _split_of(split) in ("test", "val")]
+    scoring = [split for split in scoring if split not in training]
     scoring.sort(key=lambda split: (rank(split) != rank(training[0]), _split_of(split) != "test"))
     chosen = training[:1] + scoring[:1]
     if unused := [split for split in found if split not in chosen]:
@@ -2962,8 +3043,11 @@ def choose_splits(name: object, found: Iterable[str]) -> list[str]:
 
 
 Files = dict[PurePath, Callable[[], IO[bytes]]]  # how to open each file of a folder, tar or zip
-_TABLE = re.compile(r"(?i)\.(csv|tsv|txt)$")
-_FOREIGN = re.compile(r"(?i)\.(parquet|npy|npz|mat|csv|tsv|txt)$|idx\d.ubyte(\.gz)?$")
+_TABLE = re.compile(r"(?i)\.(csv|tsv|txt|jsonl)$")
+_FOREIGN = re.compile(
+    r"(?i)\.(parquet|npy|npz|mat|h5|hdf5|csv|tsv|txt|jsonl)$"
+    r"|idx\d.(ubyte|int)(\.gz)?$|^(train|test)_[xy]\.bin$"
+)
 _ARCHIVE = re.compile(r"(?i)(\.(npz|zip|tgz|tar(\.\w+)?)|_archive)$")
 _LITTER = re.compile(r"(?i)(^|/)(\.[^/.]|\.\.[^/]|__macosx|(thumbs\.db|desktop\.ini|icon\r)$)")
 
@@ -3050,7 +3134,8 @@ class _Array(NamedTuple):
 def _npy(opener: Callable[[], IO[bytes]]) -> _Array:
     def load() -> Any:
         with opener() as file:
-            return npy.read_array(file, allow_pickle=False)
+            # Given more than `read`, NumPy asks for a descriptor, which a tar's member lacks.
+            return npy.read_array(SimpleNamespace(read=file.read), allow_pickle=False)
 
     with opener() as file:
         old = npy.read_magic(file) == (1, 0)
@@ -3142,7 +3227,7 @@ def read_cifar(files: Files, folder: PurePath, layout: Any, size: Size) -> Data:
             images.append(pixels.reshape(len(numbers), 3, 32, 32))
             labels.append(numbers)
     full = [10_000] * 6 if count == 10 else [50_000, 10_000]
-    whole = [len(part) == length for part, length in zip(labels, full, strict=True)]
+    whole = [len(part) == length for part, length in zip(labels, full[-len(parts) :], strict=True)]
     if any(whole) and not all(whole):  # a cut can fall between two records
         raise BadInput(f"{folder / parts[whole.index(False)]} has the wrong length; replace it")
     classes = CIFAR10_CLASSES if count == 10 else [str(i) for i in range(count)]
@@ -3152,8 +3237,11 @@ def read_cifar(files: Files, folder: PurePath, layout: Any, size: Size) -> Data:
             classes = [os.fsdecode(name) for name in names]
             if len(classes) != count:
                 raise ValueError(f"it has {len(classes)} class names, not {count}")
-    arrays = np.concatenate(images[:-1]), np.concatenate(labels[:-1]), images[-1], labels[-1]
-    return make_data(*arrays, classes=classes, name=f"CIFAR-{count}", size=size)
+    arrays, alone = [images[-1], labels[-1]], len(parts) == 1  # --load may have only a test file
+    if not alone:
+        arrays = [np.concatenate(images[:-1]), np.concatenate(labels[:-1]), *arrays]
+    data = make_data(*arrays, classes=classes, name=f"CIFAR-{count}", size=size, only_scored=alone)
+    return _noted(data, labels_from=f"its batches' {fine.replace('_', ' ')}labels")
 
 
 # ---- Named arrays, as in an .npz -----------------------------------------------------------------
@@ -3162,7 +3250,7 @@ def read_cifar(files: Files, folder: PurePath, layout: Any, size: Size) -> Data:
 _ROLES = {
     "x": "x|data|images?|imgs?|inputs?|features",
     "y": "y|labels?|targets?",
-    "classes": "classes|classnames|labelnames",
+    "classes": "classes|classnames|labelnames|listclasses",
 }
 
 
@@ -3185,9 +3273,27 @@ def _place_of(name: str, shape: Sequence[int]) -> tuple[str | None, str | None, 
     return split, by_shape if named or not key else None, False
 
 
-def _sort_arrays(arrays: dict[str, Any], name: str) -> tuple[dict[str, dict[str, str]], str | None]:
+def _with_labels(places: dict[str, Any], wanted: str) -> dict[str, Any]:
+    """Only the arrays called `wanted`, in whichever split, are labels."""
+
+    def bare(key: str) -> str:
+        return re.sub(f"{'|'.join(SPLITS.values())}|[\\W_]", "", key.rpartition("/")[2].lower())
+
+    chosen = {key: (places[key][0], "y", True) for key in places if bare(key) == bare(wanted)}
+    if not chosen:
+        raise BadInput(f"no array is called {wanted!r}; give --labels one of {', '.join(places)}")
+    others = {key for key, (_, role, _) in places.items() if role == "y"} - chosen.keys()
+    if others:  # the names of the classes are likely to be theirs
+        others |= {key for key, (_, role, _) in places.items() if role == "classes"}
+    return places | {key: (None, None, False) for key in others} | chosen
+
+
+def _sort_arrays(
+    arrays: dict[str, Any], name: str, how: _How = _USUALLY
+) -> tuple[dict[str, dict[str, str]], str | None]:
     """For each split, which array is "x" and which "y"; and which one has the class names."""
     places = {key: _place_of(key, array.shape) for key, array in arrays.items()}
+    places = _with_labels(places, how.labels) if how.labels else places
     plainly_named = {(split or "train", role) for split, role, plain in places.values() if plain}
     with_images = {split or "train" for split, role, _ in places.values() if role == "x"}
     files = {key: key.rpartition("/")[0] for key in arrays}
@@ -3205,17 +3311,28 @@ def _sort_arrays(arrays: dict[str, Any], name: str) -> tuple[dict[str, dict[str,
         elif role not in ("x", "y") or elsewhere or spare:
             say(f"{name}: the array {key!r} is not used.")
         elif splits[split].setdefault(role, key) != key:
-            raise ValueError(f"{key!r} and {splits[split][role]!r} mean the same")
+            way_out = "choose with --labels, or remove one" if role == "y" else "remove one"
+            raise BadInput(
+                f"in {name}, {key!r} and {splits[split][role]!r} mean the same; {way_out}"
+            )
+    if how.only_scored and len(splits["train"]) != 2:  # then its best split is the whole set
+        whole = [splits[kind] for kind in ("test", "val") if len(splits[kind]) == 2]
+        splits = {"train": whole[0] if whole else {}}
     if len(splits["train"]) != 2 or any(set(split) == {"y"} for split in splits.values()):
         raise ValueError("it needs the arrays x_train and y_train, and may have x_test and y_test")
     return splits, class_names
 
 
 def _from_arrays(
-    arrays: dict[str, Any], name: str, size: Size, levels: Levels, classes: Sequence[str] = ()
+    arrays: dict[str, Any],
+    name: str,
+    size: Size,
+    levels: Levels,
+    how: _How,
+    classes: Sequence[str] = (),
 ) -> Data:
     """Arrays are known by their names (x_train, test/labels...), or else by their shapes."""
-    splits, names = _sort_arrays(arrays, name)
+    splits, names = _sort_arrays(arrays, name, how)
     classes = arrays[names].load().astype(str).tolist() if names else classes
     images = arrays[splits["train"]["x"]]
     shape = images.shape + (1,) * (len(images.shape) == 3)
@@ -3231,12 +3348,17 @@ def _from_arrays(
     pairs = []
     for kind in counted(choose_splits(name, labelled), "Reading"):
         pairs += [arrays[splits[kind]["x"]].load(), labels[kind]]
-    return make_data(*pairs, classes=classes, name=name, size=size, levels=levels)
+    data = make_data(
+        *pairs, classes=classes, name=name, size=size, levels=levels, only_scored=how.only_scored
+    )
+    return _noted(data, labels_from=f"the array {splits['train']['y']!r}")
 
 
-def read_npz(files: Files, path: Path, size: Size, levels: Levels = None) -> Data:
+def read_npz(
+    files: Files, path: Path, size: Size, levels: Levels = None, how: _How = _USUALLY
+) -> Data:
     arrays = _npy_files({_below(path, file): opener for file, opener in files.items()})
-    return _from_arrays(arrays, str(path), size, levels)
+    return _from_arrays(arrays, str(path), size, levels, how)
 
 
 # ---- Data from image files -----------------------------------------------------------------------
@@ -3257,6 +3379,30 @@ def _is_deep(picture: Image.Image) -> bool:
     return picture.mode[0] in "IF"  # 16-bit and float grey, which Pillow would clip
 
 
+_MISREAD = "Pillow misreads deep bands that are stored apart; interleave them, or use an .npz"
+
+
+def _is_misread(picture: Any) -> bool:
+    """Pillow takes the 16-bit planes of an uncompressed TIFF for 8-bit ones, which gives noise."""
+    tags = getattr(picture, "tag_v2", {})  # 258: a sample's bits; 277: how many; 284: their order
+    in_planes = tags.get(284) == 2 and tags.get(277, 1) > 1
+    return in_planes and max(tags.get(258, [1])) > 8 and not picture.use_load_libtiff
+
+
+def _losses(picture: Any) -> list[str]:
+    """What Pillow leaves out of this file, with a place for its name."""
+    decoder, *_, arguments = (getattr(picture, "tile", None) or [("", "")])[0]
+    deep_ppm = decoder.startswith("ppm") and isinstance(arguments, tuple) and arguments[-1] > 255
+    losses = []
+    if not _is_deep(picture) and (deep_ppm or re.search(";16[BLN]", str(arguments))):
+        losses.append(
+            "Pillow drops the low byte of 16-bit colour, as in {}; an .npz would keep it."
+        )
+    if picture.format != "MPO" and getattr(picture, "is_animated", False):  # a phone adds previews
+        losses.append("Only the first page of each file is used, as of {}; an .npz would keep all.")
+    return losses
+
+
 def _pixels(picture: Image.Image, shape: Sequence[int], levels: Sequence[float]) -> Tensor:
     picture = ImageOps.exif_transpose(picture)
     if _is_deep(picture):
@@ -3275,6 +3421,8 @@ def read_picture(
 ) -> Tensor:
     """An image file as a viewer shows it -> (C, H, W) uint8. `levels` are those of a record."""
     with Image.open(file) as picture:
+        if _is_misread(picture):
+            raise BadInput(f"cannot use {getattr(file, 'name', 'this file')}: {_MISREAD}")
         return _pixels(picture, shape, levels)
 
 
@@ -3312,22 +3460,29 @@ def _only_pictures(files: Files) -> Files:
     return {file: opener for file, opener in files.items() if file not in others}
 
 
-def _headers(files: Files, problems: dict[Any, str]) -> tuple[dict[Any, Any], set[Any], Files]:
+def _headers(
+    files: Files, problems: dict[Any, str], strict: bool = True
+) -> tuple[dict[Any, Any], set[Any], Files]:
     """Each image's (H, W), those that are in colour, and those that are 16-bit or float."""
-    sizes, coloured, deep, cut = {}, set(), {}, []
+    sizes, coloured, deep, misread = {}, set(), {}, []
+    losses: dict[str, PurePath] = {}
 
     def look(file: PurePath, picture: Image.Image) -> None:
+        if strict and _is_misread(picture):
+            misread.append(file)
         sizes[file] = picture.height, picture.width
         if Image.getmodebase(picture.mode) != "L":
             coloured.add(file)
         if _is_deep(picture):
             deep[file] = files[file]
-        elif re.search(";16[BLN]", str(getattr(picture, "tile", [])[:1])):
-            cut.append(file)
+        for loss in _losses(picture):
+            losses.setdefault(loss, file)
 
     _each_picture(files, "Listing", problems, look)
-    if cut:
-        say(f"Pillow drops the low byte of 16-bit colour, as in {cut[0]}; an .npz would keep it.")
+    if misread:
+        raise BadInput(f"cannot use {len(misread):,} files, as {misread[0]}: {_MISREAD}")
+    for loss, file in losses.items():
+        say(loss.format(file))
     return sizes, coloured, deep
 
 
@@ -3355,18 +3510,18 @@ def _from_pictures(
     name: str,
     size: Size,
     levels: Levels,
+    how: _How,
     classes: Sequence[str] = (),
 ) -> Data:
     """All that can be refused without decoding is refused first."""
-    splits = [found[split] for split in choose_splits(name, found)]
+    splits = [found[split] for split in choose_splits(name, found, how.only_scored)]
     slots = {file: i for i, file in enumerate(file for split in splits for file in split)}
     if left := [file for file in files if file not in slots]:
         say(f"Skipped {len(left):,} files that are not images of a class in use, as {left[0]}.")
     files = {file: opener for file, opener in files.items() if file in slots}
-    labels = [as_labels(np.array([*map(_composed, split.values())])) for split in splits]
-    numbers, classes = _number_classes(labels, classes)
+    numbers, classes = _number_classes(_label_arrays(splits), classes, how.only_scored)
     problems: dict[Any, str] = {}
-    sizes, coloured, deep = _headers(files, problems)
+    sizes, coloured, deep = _headers(files, problems, strict=not how.release)
     if not sizes:
         _refuse_unreadable(problems)
     counts = Counter(sizes.values())
@@ -3384,7 +3539,26 @@ def _from_pictures(
 
     _each_picture(files, "Decoding", problems, decode)
     _refuse_unreadable(problems)
-    return _assembled(images.split([*map(len, splits)]), numbers, classes, name, levels)
+    parts = images.split([*map(len, splits)])
+    if deep:
+        _warn_if_flat(name, parts[0])
+    data = _noted(_assembled(parts, numbers, classes, name, levels, how.only_scored))
+    paths = [str(file) for file in slots if isinstance(file, PurePath)]
+    rows = data.rows or torch.arange(len(slots)).split([*map(len, splits)])
+    train_paths, test_paths = ([paths[i] for i in part.tolist() if paths] for part in rows)
+    return _noted(data, train_paths=train_paths, test_paths=test_paths)
+
+
+def _label_arrays(splits: list[dict[PurePath, Any]]) -> list[Any]:
+    """Names stay objects: an array of text would give each of them the room of the longest."""
+    labels = [[*map(_composed, split.values())] for split in splits]
+    if not all(isinstance(label, str) for part in labels for label in part):
+        return [as_labels(np.array(part)) for part in labels]
+    known = set(labels[0])
+    spellings = {_as_number(label): label for label in known}
+    if len(spellings) == len(known):  # the training split's spelling is the class's
+        labels = [[spellings.get(_as_number(label), label) for label in part] for part in labels]
+    return [np.array(part, object) for part in labels]
 
 
 def _composed(label: Any) -> Any:
@@ -3397,6 +3571,28 @@ def _composed(label: Any) -> Any:
 
 _Folder = tuple[str, ...]  # one that holds images, as the names that lead down to it
 _UNLABELLED = re.compile(r"(?i)(\b|_)(pred(ict(ions?)?)?|unlabell?ed)(\b|_)")
+
+# Words in the names of folders that are no classes: they hold a set's images, or lie beside it.
+_STORES = "images?|imgs?|photos|pictures|data|datasets?|jpe?g|png|files"
+_EXTRAS = "examples?|samples?|assets|figures|figs|docs?|previews?|thumbnails|plots|masks|extra"
+_EXTRAS += "|segmentations|annotations|holdout|all"
+_FILLERS = f"{_STORES}|set|split|folder|final|full|small|big|raw|clean|aug(mented)?|new|old|v"
+
+
+def _made_of(name: str, forms: str) -> bool:
+    """Whether it has no words but those, as `images_2` has none but `images`."""
+    words = _words(name)
+    return name.isascii() and bool(words) and all(re.fullmatch(forms, word) for word in words)
+
+
+def _sure_splits(names: Collection[str]) -> list[bool]:
+    """seg_train and seg_test share their other words, but a `train ticket` may be a thing."""
+    rests = [
+        [w for w in _words(name) if not _split_of(w) and not re.fullmatch(_FILLERS, w)]
+        for name in names
+    ]
+    counts = Counter(map(tuple, rests))
+    return [not rest or counts[tuple(rest)] > 1 for rest in rests]
 
 
 def _names_at(level: int, folders: Iterable[_Folder]) -> set[str]:
@@ -3414,7 +3610,9 @@ def _by_level(folders: Iterable[_Folder], level: int) -> dict[_Folder, str]:
     return {folder: folder[level] for folder in folders if len(folder) > level}
 
 
-def _split_folders(folders: set[_Folder], top: int) -> dict[str, dict[_Folder, str]]:
+def _split_folders(
+    folders: set[_Folder], top: int, as_released: bool
+) -> dict[str, dict[_Folder, str]]:
     """For each split that has class folders, their classes. Empty if the set has no splits."""
     below: dict[_Folder, set[_Folder]] = defaultdict(set)
     for folder in folders:
@@ -3436,45 +3634,81 @@ def _split_folders(folders: set[_Folder], top: int) -> dict[str, dict[_Folder, s
     # With nothing to be scored on, "train" beside other folders may be the vehicle.
     others = folders - {folder for inside in below.values() for folder in inside}
     beside = {name for name in _names_at(top, others) if not _UNLABELLED.search(name)}
+    things = {name for name in beside if as_released or not _made_of(name, _EXTRAS)}
+    if not as_released and not any(_sure_splits([split[-1] for split in below])):
+        strangers = not matching and any(own[split] for split in below.keys() - training)
+        if things or strangers:
+            return {}
     if beside and not matching:
-        alike = len(beside) == 1 or classes & _names_at(top + 1, others)
+        alike = len(things) <= 1 or classes & _names_at(top + 1, others)
         if not (alike and any(_is_plain_split(split[top]) for split in nearest)):
             return {}
     kept = {split: own[split] for split in training} | (matching or own)
     return {"/".join(split[top:]): kept[split] for split in kept if kept[split]}
 
 
-def _warn_of_deeper_folders(name: object, classes: dict[_Folder, str], level: int) -> None:
+class _Folders(NamedTuple):
+    splits: _Labelled  # empty if there are no class folders
+    deeper: PurePath | None = None  # one of those, which may as well be the whole set
+    note: str | None = None  # on another reading, which the names make unlikely
+
+
+def _other_level(path: Path, classes: dict[_Folder, str]) -> tuple[PurePath | None, str | None]:
+    """Where the classes have folders inside, those might be the classes instead."""
+    level = _first_fork(classes)
     inside: dict[str, set[str]] = defaultdict(set)
     for folder, label in classes.items():
         inside[label].update(folder[level + 1 : level + 2])
     label, first = max(inside.items(), key=lambda item: (len(item[1]), item[0]))
+    if len(first) < 2:
+        return None, None
+    home = path.joinpath(*next(f for f in classes if classes[f] == label)[: level + 1])
+    only_extras = all(_made_of(other, f"{_EXTRAS}|{_STORES}") for other in inside.keys() - {label})
+    rival = home if only_extras or _made_of(label, "data|datasets?") else None
     taken, deeper = ", ".join(sorted(inside)[:5]), ", ".join(sorted(first)[:5])
-    if len(first) > 1 and all(names == first for names in inside.values()):
-        problem = f"{taken} are taken as the classes, but each holds {deeper}"
-        say(f"{name}: {problem}. If either are splits, arrange them as train/CLASS and test/CLASS.")
-    elif len(first) > 1:
-        say(f"{name}: {taken} are taken as the classes, not the level below ({label}: {deeper}).")
+    if all(names == first for names in inside.values()):
+        way_out = "If either are splits, arrange them as train/CLASS and test/CLASS."
+        return (
+            rival,
+            f"{path}: {taken} are taken as the classes, but each holds {deeper}. {way_out}",
+        )
+    problem = f"{taken} are taken as the classes, not the level below ({label}: {deeper})"
+    return rival, f"{path}: {problem}. For those, give --data {home}."
 
 
-def _labelled_folders(pictures: Collection[PurePath], path: Path) -> _Labelled:
-    """Empty if there are no class folders."""
+def _unsplit(folders: set[_Folder], top: int, as_released: bool) -> dict[str, dict[_Folder, str]]:
+    """The classes are the first level with several folders, unless those are only splits."""
+    names = _names_at(top, folders)
+    in_use = [name for name in names if not _UNLABELLED.search(name)]
+    kinds = set(map(_split_of, in_use))
+    sure = None not in kinds and (as_released or all(_sure_splits(in_use)))
+    if not (sure and (len(kinds) > 1 or any(map(_is_plain_split, names)))):
+        return {"train": _by_level(folders, top)} if names else {}
+    if "train" in kinds or as_released:
+        return {}
+    below = {name: {f for f in folders if f[top : top + 1] == (name,)} for name in in_use}
+    scored = {name: _by_level(own, _first_fork(own, top + 1)) for name, own in below.items()}
+    return {name: classes for name, classes in scored.items() if classes}
+
+
+def _labelled_folders(
+    pictures: Collection[PurePath], path: Path, as_released: bool = False
+) -> _Folders:
     composed = functools.cache(lambda names: tuple(map(_composed, names)))
     parents = {file: composed(file.parts[len(path.parts) : -1]) for file in pictures}
     folders = set(parents.values())
     top = _first_fork(folders)
-    splits = _split_folders(folders, top)
-    if not splits:
-        names = _names_at(top, folders)
-        kinds = {_split_of(name) for name in names if not _UNLABELLED.search(name)}
-        only_splits = None not in kinds and (len(kinds) > 1 or any(map(_is_plain_split, names)))
-        splits = {} if only_splits or not names else {"train": _by_level(folders, top)}
-    for split in [split for split in splits if _split_of(split) == "train"][:1]:
-        _warn_of_deeper_folders(path, splits[split], _first_fork(splits[split]))
-    return {
+    splits = _split_folders(folders, top, as_released) or _unsplit(folders, top, as_released)
+    labelled = {
         split: {file: classes[folder] for file, folder in parents.items() if folder in classes}
         for split, classes in splits.items()
     }
+    training = [split for split in splits if _split_of(split) == "train"]
+    if len(splits) > 1 and not any(_sure_splits([s.rpartition("/")[2] for s in splits])):
+        problem = f"{' and '.join(splits)} are taken as splits"
+        return _Folders(labelled, None, f"{path}: {problem}. If they are classes, rename them.")
+    deeper, note = _other_level(path, splits[training[0]]) if training else (None, None)
+    return _Folders(labelled, deeper if len(splits) == 1 else None, note)
 
 
 def _no_classes(path: Path) -> BadInput:
@@ -3482,15 +3716,11 @@ def _no_classes(path: Path) -> BadInput:
     return BadInput(f"{path} has no class folders; {way_out}")
 
 
-# ---- Choosing a set's reader ---------------------------------------------------------------------
-
-
-# A folder such as test or images_part_1 is taken for a class only if no table says better.
-_SHELF = re.compile(r"(?i)test|(train_?)?(images?|imgs?|part|batch)([-_ ]?(part|\d+))*")
+# ---- Calling the readers of other people's formats -----------------------------------------------
 
 
 def _formats(what: object) -> Any:
-    """The readers of other people's formats. A lone copy of this file does not have them."""
+    """A lone copy of this file does not have them."""
     try:
         import speedy_formats
     except ModuleNotFoundError as error:
@@ -3499,69 +3729,323 @@ def _formats(what: object) -> Any:
     return speedy_formats
 
 
-def _from_found(found: Any, name: str, size: Size, levels: Levels) -> Data:
-    """What a reader of speedy_formats returned: arrays, or a row for each picture."""
-    if found.arrays:
-        return _from_arrays(found.arrays, name, size, levels, found.classes)
-    files, splits = {row.name: row.opener for row in found.rows}, _by_split(found)
-    if len(splits) == 1:  # a lone file is the whole set, whatever it is called
-        splits = {"train": splits.popitem()[1]}
-    return _from_pictures(files, splits, name, size, levels, found.classes)
+def _read_foreign(files: Files, path: Path, how: _How) -> Any:
+    """Only their headers and labels, so far."""
+    formats = _formats(next(iter(files)))
+    named = {_below(path, file) or file.name: opener for file, opener in files.items()}
+    request = formats.Request(how.labels, _split_of, bool(how.release), lone_file=path in files)
+    return formats.read_files(named, MAX_IMAGES, _npy, request)
 
 
-def _by_split(found: Any) -> _Labelled:
-    for note in found.notes:
-        say(note)
+def _by_split(rows: Any) -> _Labelled:
     splits: _Labelled = defaultdict(dict)
-    for row in found.rows:
+    for row in rows:
         splits[row.split][row.name] = row.label
     return splits
 
 
-def _from_tables(files: Files, pictures: Files, found: _Labelled, path: Path) -> _Labelled:
-    """Labels for the splits that class folders do not give."""
-    tables = {file: opener for file, opener in files.items() if _TABLE.search(file.name)}
-    if not tables:
-        return found
+def _from_found(found: Any, name: str, size: Size, levels: Levels, how: _How) -> Data:
+    """What a reader returned: arrays, or a row for each picture."""
+    for note in found.notes:
+        say(note)
+    if found.source:  # it has chosen a column already
+        say(f"{name}: the labels are {found.source}.")
+        how = how._replace(labels=None)
+    if found.arrays:
+        data = _from_arrays(found.arrays, name, size, levels, how, found.classes)
+    else:
+        files, splits = {row.name: row.opener for row in found.rows}, _by_split(found.rows)
+        if len(splits) == 1:  # a lone file is the whole set, whatever it is called
+            splits = {"train": splits.popitem()[1]}
+        data = _from_pictures(files, splits, name, size, levels, how, found.classes)
+    return _noted(data, labels_from=found.source) if found.source else data
+
+
+# ---- How the releases labelled pictures. Only the runs that they stored are read this way --------
+
+
+def _as_1e4843c(files: Files, pictures: Files, path: Path) -> _Labelled:
+    """The first level with several folders has the classes, or the plainly named splits."""
+    depth = len(PurePath(os.path.commonpath({file.parent for file in pictures})).parts)
+    below = {file: file.parts[depth:-1] for file in pictures if file.parts[depth:-1]}
+    splits: _Labelled = {}
+    for file, (top, *inside) in below.items():
+        if inside and _is_plain_split(top):
+            splits.setdefault(top, {})[file] = inside[0]
+    return splits or {"train": {file: folders[0] for file, folders in below.items()}}
+
+
+def _as_bdd57f2(files: Files, pictures: Files, path: Path) -> _Labelled:
+    """Tables label what class folders do not; or all, if one folder is named like a shelf."""
+    found = _labelled_folders(pictures, path, as_released=True).splits
+    shelf = r"(?i)test|(train_?)?(images?|imgs?|part|batch)([-_ ]?(part|\d+))*"
     classes = {label for split in found.values() for label in split.values()}
-    shelves = not found or any(_SHELF.fullmatch(label) for label in classes)
+    shelves = not found or any(re.fullmatch(shelf, label) for label in classes)
     labelled = set() if shelves else {file for split in found.values() for file in split}
+    tables = {f: files[f] for f in files if f.suffix.lower() in (".csv", ".tsv", ".txt")}
     tables = {f: tables[f] for f in tables if shelves or _split_of(_below(path, f)) != "train"}
     loose = {file: opener for file, opener in pictures.items() if file not in labelled}
     if not tables or not loose or (len(found) > 1 and not shelves):
         return found
     try:
-        formats = _formats(f"a table of labels, such as {next(iter(tables))},")
-        read = _by_split(formats.read_tables(tables, loose, path, _split_of))
-    except (ValueError, ModuleNotFoundError) as error:
-        if not found:
-            raise
-        say(f"No table is used: {error}")  # the class folders are enough
+        read = _by_split(_formats("a table").read_tables(tables, loose, path, _split_of).rows)
+    except (ValueError, ModuleNotFoundError):
         return found
     if shelves and read:
         return read
     return found | {split: rows for split, rows in read.items() if _split_of(split) != "train"}
 
 
-def read_folders(files: Files, path: Path, size: Size, levels: Levels = None) -> Data:
-    """Images that class folders or a table label; and where there are none, the other formats."""
+_OLD_READINGS = {"bdd57f2": _as_bdd57f2, "1e4843c": _as_1e4843c}
+
+# ---- The ways to read a set. If two give different labels or splits, the user chooses ------------
+
+
+class _Reading(NamedTuple):
+    source: str  # where its labels are from
+    way: str  # what chooses it
+    splits: _Labelled = {}  # of pictures; or else
+    found: Any = None  # what a reader of speedy_formats returned
+    note: str | None = None
+    tables: Collection[PurePath] = ()  # those that were read for it
+
+    @property
+    def labels(self) -> dict[PurePath, str]:
+        return {file: label for split in self.splits.values() for file, label in split.items()}
+
+
+def _decided(path: Path, readings: list[_Reading]) -> _Reading:
+    if len(readings) > 1:
+        ways = "; or ".join(f"from {reading.source}, with {reading.way}" for reading in readings)
+        raise BadInput(f"the labels of {path} can be read in different ways; take them {ways}")
+    if readings[0].note:
+        say(readings[0].note)
+    return readings[0]
+
+
+def _is_shelf(name: str) -> bool:
+    """A folder that may only store pictures, as images_part_1, batch2 and test do."""
+    words = "|".join([_STORES, _EXTRAS, "part|batch|folder", *SPLITS.values()])
+    return _made_of(name, words) or bool(
+        re.search(r"(?i)(images|imgs)[-_ ]?(part)?[-_ ]?\d+$", name)
+    )
+
+
+def _are_stores(classes: set[str]) -> bool:
+    """Whether these names are unlikely to be classes, and not merely a `part` or a `batch`."""
+    of_images = any(_is_shelf(name) and re.search("(?i)im(a?ge|g)", name) for name in classes)
+    return of_images or {"train", "test"} <= set(map(_split_of, filter(_is_shelf, classes)))
+
+
+def _read_tables(tables: Files, pictures: Files, path: Path, folders: _Reading, how: _How) -> Any:
+    """What they say of labels and splits; None if the class folders must do without them."""
+    classes = set(folders.labels.values())
+    only_shelves = all(map(_is_shelf, classes))
+    classed = {
+        file: (_split_of(split), label)
+        for split, labels in folders.splits.items()
+        for file, label in labels.items()
+        if how.labels == "folders" or not (only_shelves or _are_stores(classes))
+    }
+    try:
+        formats = _formats(f"a table of labels, such as {next(iter(tables))},")
+        request = formats.Request(None if how.labels == "folders" else how.labels, _split_of)
+        table = formats.read_labels(tables, pictures, path, request, classed)
+    except (ValueError, ModuleNotFoundError) as error:
+        lacks_reader = isinstance(error, BadInput | ModuleNotFoundError)
+        if (
+            not classes
+            or how.labels not in (None, "folders")
+            or (only_shelves and not lacks_reader)
+        ):
+            raise
+        say(f"No table is used: {error}")
+        return None
+    for note in table.notes:
+        say(note)
+    return table
+
+
+def _from_rows(table: Any, files: Iterable[PurePath], trains: bool) -> _Labelled:
+    """A table that gives every test image one class is a form to fill in, and has no answers."""
+    splits: _Labelled = defaultdict(dict)
+    for file in files:
+        if _split_of(table.splits[file]):
+            splits[table.splits[file]][file] = table.labels[file]
+    for split in splits.keys() - {"train"} if trains or "train" in splits else ():
+        first, *others = splits[split].values()
+        if others and set(others) == {first}:
+            say(f"A table calls every {split} image {first!r}, so those are not scored on.")
+            del splits[split]
+    return splits
+
+
+def _split_by_table(folders: _Reading, table: Any, path: Path, how: _How) -> _Labelled:
+    """The pictures of class folders, with those moved that a table holds out."""
+    kinds = {file: _split_of(split) for split, files in folders.splits.items() for file in files}
+    held = {file: kind for file, kind in table.stated.items() if file in kinds and kind != "train"}
+    moved = {file: kind for file, kind in held.items() if kind != kinds[file]}
+    of_folders = set(map(_split_of, folders.splits))
+    if clashes := [file for file, kind in moved.items() if kind in of_folders]:
+        if how.labels == "folders":
+            return folders.splits
+        file, way_out = clashes[0], "go by the folders with --labels folders, or move it"
+        problem = f"{file} is in {kinds[file]} by its folder, and in {moved[file]} by a table"
+        raise BadInput(f"the splits of {path} can be read in two ways: {problem}; {way_out}")
+    only_listed = moved and "train" in table.stated.values()  # if a table lists those that train
+    splits: _Labelled = defaultdict(dict)
+    for split, labels in folders.splits.items():
+        for file, label in labels.items():
+            unlisted = only_listed and kinds[file] == "train" and file not in table.stated
+            if _split_of(kind := moved.get(file, split)) and not unlisted:
+                splits[kind][file] = label
+    return splits
+
+
+def _with_table(folders: _Reading, table: Any, path: Path, how: _How) -> _Reading:
+    """Class folders, in the splits that tables give, and with any test images that those label."""
+    splits, classed = dict(_split_by_table(folders, table, path, how)), folders.labels
+    lacking = {"test", "val"} - set(map(_split_of, splits))
+    loose = [file for file in table.labels if file not in classed and table.splits[file] in lacking]
+    known = set(map(_as_number, classed.values()))
+    if loose and table.doubt:
+        say(f"No table's labels are used: {table.doubt}")
+    elif loose and known.isdisjoint(_as_number(table.labels[file]) for file in loose):
+        say(f"No class folder is named by {table.source}, so it is not used.")
+    elif classed and (added := _from_rows(table, loose, trains=True)):
+        splits |= added
+        folders = folders._replace(source=f"{folders.source}, and to score on {table.source}")
+    return folders._replace(splits=splits, tables=table.tables)
+
+
+def _disagreement(pairs: list[tuple[str, str]]) -> float:
+    """The share of (folder, label) pairs that no renaming of the classes would reconcile."""
+    folders, labels, agreed = set(), set(), 0
+    for (folder, label), count in Counter(pairs).most_common():
+        if folder not in folders and label not in labels:
+            folders.add(folder)
+            labels.add(label)
+            agreed += count
+    return 1 - agreed / len(pairs) if pairs else 0
+
+
+def _folders_or_table(folders: _Reading, table: Any, path: Path, how: _How) -> list[_Reading]:
+    """Class folders are the classes, unless a table is plainly of labels."""
+    classed = folders.labels
+    pairs = [(classed[file], label) for file, label in table.labels.items() if file in classed]
+    training = [file for file in table.labels if table.splits[file] == "train"]
+    differs = 1 if pairs and (table.doubt or how.labels) else _disagreement(pairs)
+    has_more = sum(file not in classed for file in training) > len(classed)
+    if how.labels == "folders" or not (differs or has_more or (table.labels and not classed)):
+        return [_with_table(folders, table, path, how)]
+
+    covered = {folder for folder, _ in pairs}
+    classes = set(classed.values())
+    in_stores = all(map(_is_shelf, covered)) and any(_made_of(name, _STORES) for name in covered)
+    shelves = in_stores or all(map(_is_shelf, classes))
+    signs = shelves + _are_stores(classes) + table.headed  # any two: the folders are no classes
+    table_wins = how.labels or not classed or signs > 1
+    # A table with a few slips, or of the test images alone, is no other reading of the set.
+    is_rival = table.plain and not table.doubt and training and (differs > 0.02 or has_more)
+    if not (table_wins or shelves or is_rival):
+        say(f"The class folders differ from {table.source}; to take that, give --labels.")
+        return [_with_table(folders, table, path, how)]
+    if table.doubt:
+        raise table.doubt
+    splits = _from_rows(table, table.labels, trains=False)
+    by_table = _Reading(table.source, f"--labels {table.column!r}", splits, tables=table.tables)
+    by_table = by_table._replace(note=f"{path}: the labels are {table.source}.")
+    return [by_table] if table_wins else [folders, by_table]
+
+
+def _images_in(found: Any, path: Path) -> int:
+    with _quietly():
+        splits = _sort_arrays(found.arrays, str(path))[0] if found.arrays else {}
+    return len(found.rows) + sum(found.arrays[s["x"]].shape[0] for s in splits.values() if s)
+
+
+def _folders_or_foreign(folders: _Reading, foreign: Files, path: Path, how: _How) -> list[_Reading]:
+    """Arrays beside class folders are mostly a copy or a cache; but the folders may be figures."""
+    try:
+        found = _read_foreign(foreign, path, how)
+        larger = _images_in(found, path) > len(folders.labels)
+    except (ValueError, ModuleNotFoundError):
+        return [folders]
+    by_files = _Reading(
+        _below(path, next(iter(foreign))), "those files in a folder alone", found=found
+    )
+    extras = [_made_of(name, f"{_EXTRAS}|{_STORES}") for name in set(folders.labels.values())]
+    if how.labels or all(extras) or (larger and any(extras)):
+        return [by_files]
+    return [folders, by_files] if larger else [folders]
+
+
+def _has_long_lines(opener: Any) -> bool:
+    """As a table of pixels does, with at least the 81 numbers of the smallest image in one."""
+    with opener() as file:
+        lines = file.read(2**20).replace(b"\0", b"").splitlines()
+    return any(len(re.findall(rb"\d+", line)) >= SMALLEST**2 for line in lines[:100])
+
+
+def _readings(files: Files, pictures: Files, path: Path, how: _How) -> list[_Reading]:
+    """All that remain once names, headings and --labels have had their say."""
+    stems = {file.stem for file in pictures}  # a file named like a picture is only about that one
+    others = {f: files[f] for f in files if _FOREIGN.search(f.name) and f.stem not in stems}
+    tables = {file: opener for file, opener in others.items() if _TABLE.search(file.name)}
+    foreign = {file: opener for file, opener in others.items() if file not in tables}
+    splits, deeper, note = _labelled_folders(pictures, path)
+    names = ", ".join(sorted({c for split in splits.values() for c in split.values()})[:3])
+    folders = _Reading(f"the class folders (as {names})", "--labels folders", splits, note=note)
+    table = _read_tables(tables, pictures, path, folders, how) if tables and pictures else None
+    readings = _folders_or_table(folders, table, path, how) if table else [folders]
+    readings = [reading for reading in readings if reading.splits]
+    if how.labels == "folders" or (table and table.labels and how.labels):
+        return readings
+    if not readings:
+        pixels = {f: tables[f] for f in tables if f.suffix.lower() in (".csv", ".tsv")}
+        if own := foreign or {f: pixels[f] for f in pixels if _has_long_lines(pixels[f])}:
+            return [_Reading("its files", "", found=_read_foreign(own, path, how))]
+    elif [reading.way for reading in readings] == [folders.way]:
+        readings = _folders_or_foreign(readings[0], foreign, path, how) if foreign else readings
+        if how.labels and not readings[0].found:
+            raise BadInput(f"no table in {path} has a column {how.labels!r}; try --labels folders")
+        if deeper and not readings[0].found:
+            way = f"--data {deeper}" if path.is_dir() else "that folder unpacked"
+            readings.append(_Reading(f"the folders in {deeper.name}", way))
+    return readings
+
+
+# ---- Choosing a set's reader ---------------------------------------------------------------------
+
+
+def _old_reading(files: Files, pictures: Files, path: Path, how: _How) -> list[_Reading]:
+    source = f"the reading of release {how.release}"
+    if splits := pictures and _OLD_READINGS[str(how.release)](files, pictures, path):
+        return [_Reading(source, "", splits)]
+    foreign = {f: files[f] for f in files if _FOREIGN.search(f.name) and not _TABLE.search(f.name)}
+    foreign = {f: foreign[f] for f in foreign if f.suffix.lower() not in (".h5", ".hdf5", ".bin")}
+    return [_Reading(source, "", found=_read_foreign(foreign, path, how))] if foreign else []
+
+
+def read_folders(
+    files: Files, path: Path, size: Size, levels: Levels = None, how: _How = _USUALLY
+) -> Data:
+    """Images that class folders or a table label, or the other formats."""
     pictures = _only_pictures(files)
-    by_folder = _labelled_folders(pictures, path)
-    found = _from_tables(files, pictures, by_folder, path)
-    if found:
-        listed = files if found == by_folder else pictures  # a table that was read is not skipped
-        return _from_pictures(listed, found, str(path), size, levels)
-    foreign = [f for f in files if _FOREIGN.search(f.name) and not _TABLE.search(f.name)]
-    if foreign:
-        named = {_below(path, file) or file.name: files[file] for file in foreign}
-        read = _formats(foreign[0]).read_files(named, MAX_IMAGES, _npy)
-        return _from_found(read, str(path), size, levels)
-    if pictures:
-        raise _no_classes(path)
-    raise BadInput(f"{path} holds no images, arrays or Parquet files; check --data")
+    readings = (_old_reading if how.release else _readings)(files, pictures, path, how)
+    if not readings:
+        if pictures or how.labels == "folders":
+            raise _no_classes(path)
+        raise BadInput(f"{path} holds no images, arrays or Parquet files; check --data")
+    reading = _decided(path, readings)
+    if reading.found:
+        return _from_found(reading.found, str(path), size, levels, how)
+    listed = {file: opener for file, opener in files.items() if file not in reading.tables}
+    data = _from_pictures(listed, reading.splits, str(path), size, levels, how)
+    return _noted(data, labels_from=reading.source)
 
 
-def read_path(path: Path, size: Size, levels: Levels = None) -> Data:
+def read_path(path: Path, size: Size, levels: Levels = None, how: _How = _USUALLY) -> Data:
     """Tell by what it holds which reader a folder or an archive needs."""
     with blame(path), contextlib.ExitStack() as stack:
         files = list_files(path, stack)
@@ -3569,9 +4053,14 @@ def read_path(path: Path, size: Size, levels: Levels = None) -> Data:
         if len({layout[0] for _, layout in cifars}) > 1:
             raise BadInput(f"{path} holds CIFAR-10 and CIFAR-100; give --data the folder of one")
         if cifars:
-            return read_cifar(files, *cifars[0], size)
+            if how.labels:
+                raise BadInput(f"{path} is CIFAR, whose labels are fixed; leave out --labels")
+            folder, (classes, parts, meta) = cifars[0]
+            if how.only_scored and not any(folder / part in files for part in parts[:-1]):
+                parts = parts[-1:]
+            return read_cifar(files, folder, (classes, parts, meta), size)
         if path.is_file() and path not in files and any(file.suffix == ".npy" for file in files):
-            return read_npz(files, path, size, levels)
+            return read_npz(files, path, size, levels, how)
         packed = [file for file in files if _ARCHIVE.search(file.name)]
         if path.is_dir() and packed and all(f.parent == path or f in packed for f in files):
             splits = {_split_of(_below(path, file)) for file in packed}
@@ -3585,8 +4074,8 @@ def read_path(path: Path, size: Size, levels: Levels = None) -> Data:
             elif len(packed) > 1:
                 raise BadInput(f"{path} holds several sets; give --data one, such as {packed[0]}")
             else:
-                return read_path(Path(packed[0]), size, levels)
-        return read_folders(files, path, size, levels)
+                return read_path(Path(packed[0]), size, levels, how)
+        return read_folders(files, path, size, levels, how)
 
 
 # ---- Finding or downloading CIFAR ----------------------------------------------------------------
@@ -3630,6 +4119,28 @@ class _Pace:
             self.since, self.count = time.monotonic(), 0  # a fast start must not hide a crawl
 
 
+def _place_in_file(reply: http.client.HTTPResponse, have: int) -> tuple[int, int]:
+    """Where a reply starts, and the file's length. A server may send other bytes than we asked."""
+    sent = re.match(r"bytes (\d+)-\d+/(\d*)", reply.headers.get("Content-Range", ""))
+    start = 0 if reply.status != 206 else int(sent[1]) if sent else have
+    if start > have:
+        raise OSError("the server skipped a part of the file")
+    length = int(reply.headers.get("Content-Length", 0))
+    return start, int(sent[2]) if sent and sent[2] else start + length
+
+
+def _asked_wait(problem: BaseException) -> float:
+    """The seconds of a busy server's Retry-After, which is a count or a date."""
+    text = getattr(problem, "headers", {}).get("Retry-After", "").strip()
+    with contextlib.suppress(ValueError):
+        return (
+            float(text)
+            if text.isdecimal()
+            else parsedate_to_datetime(text).timestamp() - time.time()
+        )
+    return 0
+
+
 def fetch(url: str, part: Path, timeout: float | None = None, pace: _Pace | None = None) -> None:
     """One try at completing the file `part`. urllib follows redirects and checks certificates."""
     have, pace = part.stat().st_size, pace or _Pace()
@@ -3638,9 +4149,9 @@ def fetch(url: str, part: Path, timeout: float | None = None, pace: _Pace | None
     with urllib.request.urlopen(request, timeout=timeout or TIMEOUT) as reply:
         if reply.headers.get_content_type() == "text/html":
             raise OSError("the server sent a web page")
+        start, total = _place_in_file(reply, have)
         with part.open("r+b") as file:  # a server that starts again overwrites, and erases nothing
-            start = file.seek(have if reply.status == 206 else 0)
-            total = start + int(reply.headers.get("Content-Length", 0))
+            file.seek(start)
             while chunk := reply.read1(2**18):
                 pace.add(file.write(chunk), file.tell(), total)
             if file.tell() < total:
@@ -3669,6 +4180,13 @@ def download(url: str, part: Path, md5: str, patient: bool = True) -> None:
             if restarted or not (patient or before):  # the wrong bytes may have been another's
                 raise OSError("the checksum is wrong")
             restarted = True
+            continue
+        if (asked := _asked_wait(problem)) > 0:
+            if time.monotonic() + asked > moved + 20 * TIMEOUT:
+                raise OSError(f"the server is busy, and asks for a wait of {asked:,.0f} s")
+            say(f"The server is busy; waiting {asked:.0f} s, as it asks.")
+            time.sleep(asked)
+            pace = _Pace(pace.slowest)  # the wait is no crawl
             continue
         fruitless = 0 if part.stat().st_size > before else fruitless + 1
         moved = moved if fruitless else time.monotonic()
@@ -3795,44 +4313,134 @@ def _is_dataset(value: Any) -> bool:
     return hasattr(value, "__getitem__") and not is_plain
 
 
+def _from_datasets(datasets: list[Any], size: Size, levels: Levels) -> Data:
+    held = 0
+
+    def keep(picture: Any) -> Any:
+        """Each item is read once, so its picture waits in memory: at `size`, if there is one."""
+        nonlocal held
+        if size and not _is_deep(picture):
+            channels = 1 if Image.getmodebase(picture.mode) == "L" else 3
+            pixels = _pixels(picture, (channels, *size), ()).permute(1, 2, 0).squeeze(2)
+            picture = Image.fromarray(pixels.numpy())
+        held += 4 * picture.width * picture.height
+        if held > ram() / 2:
+            raise BadInput("your Dataset does not fit in memory; give load_data an image_size")
+        return ImageOps.exif_transpose(picture)  # a copy, whatever the Dataset does with its own
+
+    with blame("your Dataset"):
+        found = _formats("a Dataset").read_datasets(datasets, MAX_IMAGES, keep)
+        data = _from_found(found, "your Dataset", size, levels, _USUALLY)
+    return _noted(data, labels_from="its items")
+
+
+def _load(path: Any, image_size: int | tuple[int, ...], levels: Levels, how: _How) -> Data:
+    sides = (image_size, image_size) if isinstance(image_size, int) else image_size
+    size = sides if image_size else None
+    if size and not SMALLEST <= min(size) <= max(size) <= MAX_SIDE:
+        raise BadInput(f"--image-size must be from {SMALLEST} to {MAX_SIDE}, not {image_size}")
+    if _is_stored(path):
+        real = Path(path).expanduser()
+        data = _noted(read_path(real, size, levels, how), how=how)
+        if data.levels and levels is None:
+            data = _noted(data, unstretched=functools.partial(read_path, real, size, (), how))
+    elif isinstance(path, str | os.PathLike) and str(path) not in ("demo", "cifar10", "cifar100"):
+        raise BadInput(f"--data {path} does not exist; give a folder or a file, cifar100 or demo")
+    elif how.labels:
+        raise BadInput("--labels chooses among the labels of a folder or a file; leave it out")
+    elif path is None or str(path) == "cifar10":
+        data = _noted(find_cifar10(size))
+    elif isinstance(path, str | os.PathLike):
+        data = _noted(demo_data(size) if str(path) == "demo" else _find_cifar(100, size))
+    else:
+        datasets = list(path) if isinstance(path, tuple | list) else [path]
+        if len(datasets) > 2 or not all(map(_is_dataset, datasets)):
+            raise BadInput("data must be a path, arrays, or one or two Datasets of (image, label)")
+        data = _noted(_from_datasets(datasets, size, levels))
+    return data
+
+
+def _is_stored(path: Any) -> bool:
+    is_path = isinstance(path, str | os.PathLike) and path != "demo"
+    return is_path and Path(path).expanduser().exists()
+
+
 def load_data(
-    path: Any = None, image_size: int | tuple[int, ...] = 0, levels: Levels = None
+    path: Any = None,
+    image_size: int | tuple[int, ...] = 0,
+    levels: Levels = None,
+    labels: str | None = None,
 ) -> Data:
     """Read a set in any known form. No path means CIFAR-10, and "demo" a generated set.
 
     In place of a path it takes a `Dataset`, or a pair of them for training and testing.
     `levels=record["levels"]` reads 16-bit and float images as that run did.
+    `labels` names the column or array that holds the labels, or is "folders".
+    If the images are files, the result's `train_paths` and `test_paths` name them.
     """
-    sides = (image_size, image_size) if isinstance(image_size, int) else image_size
-    size = sides if image_size else None
-    if size and not SMALLEST <= min(size) <= max(size) <= MAX_SIDE:
-        raise BadInput(f"--image-size must be from {SMALLEST} to {MAX_SIDE}, not {image_size}")
-    if path is None:
-        return find_cifar10(size)
-    if not isinstance(path, str | os.PathLike):
-        datasets = list(path) if isinstance(path, tuple | list) else [path]
-        if len(datasets) > 2 or not all(map(_is_dataset, datasets)):
-            raise BadInput("data must be a path, arrays, or one or two Datasets of (image, label)")
-        with blame("your Dataset"):
-            found = _formats("a Dataset").read_datasets(datasets, MAX_IMAGES)
-            return _from_found(found, "your Dataset", size, levels)
-    if path == "demo":
-        return demo_data(size)
-    if not (real := Path(path).expanduser()).exists():
-        if str(path) in ("cifar10", "cifar100"):
-            return _find_cifar(int(str(path).removeprefix("cifar")), size)
-        raise BadInput(f"--data {path} does not exist; give a folder or a file, cifar100 or demo")
-    data = read_path(real, size, levels)
-    if _noted(data).levels and levels is None:
-        return _noted(data, unstretched=functools.partial(read_path, real, size, ()))
-    return data
+    return _load(path, image_size, levels, _How(None if labels is None else str(labels)))
 
 
-def _as_data(data: Any, levels: Levels = None) -> Data:
+def _ran_on(records: list[dict[str, Any]], data: Data) -> bool:
+    by_split = defaultdict(list)
+    for record in records:
+        h = hyp | record["hyp"]
+        by_split[h["validation"], h["subset"]].append(record)
+    return any(_runs_on(data, hyp | runs[0]["hyp"], runs)[0] for runs in by_split.values())
+
+
+def load_as_stored(
+    path: Any,
+    image_size: int | tuple[int, ...] = 0,
+    levels: Levels = None,
+    labels: str | None = None,
+    records: Sequence[dict[str, Any]] = (),
+    is_theirs: Callable[[Data], bool] | None = None,
+    only_scored: bool = False,
+) -> Data:
+    """As `load_data`; but if stored runs had a release's reading of the set, that reading.
+
+    Their `records` tell that, or else `is_theirs(data)`. `only_scored` needs no training split.
+    """
+
+    def as_today() -> Data:
+        try:  # by `load_data`, so that an edit of that counts
+            return load_data(path, image_size, levels, *[labels] * bool(labels))
+        except BadInput:
+            if not (only_scored and _is_stored(path)):
+                raise
+        return _load(path, image_size, levels, _How(labels, only_scored=True))
+
+    finished = [record for record in records if "data_hash" in record]
+    if any(record.get("read_as", "a release") for record in finished):
+        is_theirs = functools.partial(_ran_on, finished)
+    if labels or not is_theirs or not _is_stored(path):
+        return as_today()
+    today: Data | BadInput
+    try:
+        if is_theirs(today := as_today()):
+            return today
+    except BadInput as refusal:
+        today = refusal
+    for release in _OLD_READINGS:
+        with contextlib.suppress(BadInput):
+            with _quietly():
+                old = _load(path, image_size, levels, _How(release=release))
+            if is_theirs(old):
+                problem = f"The stored runs have an older reading of this set, that of {release}"
+                say(f"{problem}, which may be wrong. It is kept; a new --out mends it.")
+                return old
+    if isinstance(today, BadInput):
+        raise today
+    return today
+
+
+def _as_data(data: Any, levels: Levels = None, size: Size = None) -> Data:
     if getattr(data, "_fields", None) == Data._fields:  # a cell that runs again makes a new class
         return _noted(data, rows=None)  # ids are rows of this, however it was made
-    arrays = isinstance(data, tuple | list) and not all(map(_is_dataset, data))
-    return make_data(*data, levels=levels) if arrays else load_data(data, levels=levels)
+    if isinstance(data, tuple | list) and not all(map(_is_dataset, data)):
+        return make_data(*data, size=size, levels=levels)
+    return load_data(data, size or 0, levels)
 
 
 # ---- Checking settings. A key that you add to `hyp` has no limits until you list it here ---------
@@ -3980,6 +4588,78 @@ def peak_memory(device: torch.device) -> int | None:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
 
 
+# ---- Telling the caller's pieces apart, so that only runs with the same ones are pooled ----------
+
+
+_VALUES = int | float | str | bytes | tuple | np.generic | np.ndarray | torch.Tensor | PurePath
+
+
+def _check_pieces(**pieces: Any) -> None:
+    for name, piece in pieces.items():
+        if piece is not None and not callable(piece):
+            example = f", such as lambda done: {piece}" if name == "rate" else ""
+            raise BadInput(f"{name} must be a function{example}, not a {type(piece).__name__}")
+
+
+def _text_of(piece: Any) -> str:
+    with contextlib.suppress(OSError, TypeError):
+        return inspect.getsource(piece)
+    return ""
+
+
+def _carried(piece: Any) -> list[Any]:
+    """What decides a callable's result besides its text: what it closes over, reads or holds."""
+    if isinstance(piece, functools.partial):
+        return [piece.func, piece.args, piece.keywords]
+    if inspect.ismethod(piece):
+        return [piece.__self__]
+    if inspect.isbuiltin(piece) or inspect.isclass(piece):
+        return []
+    if not inspect.isfunction(piece):
+        return [getattr(piece, "__dict__", {})]
+    carried: list[Any] = [piece.__defaults__, piece.__kwdefaults__]
+    with contextlib.suppress(ValueError):  # a variable that it closes over may not be set yet
+        outer = inspect.getclosurevars(piece)
+        # A global list or dict is more often a log, which grows from seed to seed, than a setting.
+        values = {k: v for k, v in outer.globals.items() if isinstance(v, _VALUES)}
+        carried += [outer.nonlocals, dict(sorted(values.items()))]
+    if piece.__name__ == "<lambda>" or not _text_of(piece):  # lambdas may share a line
+        carried.append([piece.__code__.co_code, piece.__code__.co_names, piece.__code__.co_consts])
+    return [part for part in carried if part]
+
+
+def _described(value: Any, seen: dict[int, Any]) -> str:
+    """The same in every process, so it has no addresses. `seen` ends loops."""
+    if isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_meta:
+        value = value.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
+    if isinstance(value, np.ndarray):
+        return hashlib.sha256(value.tobytes()).hexdigest()
+    if value is None or (isinstance(value, _VALUES) and not isinstance(value, tuple)):
+        return repr(value)
+    name = str(getattr(value, "__qualname__", type(value).__name__))
+    if id(value) in seen or len(seen) > 10_000 or inspect.ismodule(value):
+        return name
+    seen[id(value)] = value
+    if isinstance(value, dict):
+        parts = [*value, *value.values()]
+    elif isinstance(value, list | tuple):
+        parts = list(value)
+    elif isinstance(value, set | frozenset):
+        parts = sorted(_described(item, seen) for item in value)
+    else:
+        parts = [_text_of(value), *_carried(value)]
+    return f"{name}({','.join(_described(part, seen) for part in parts)})"
+
+
+def _name_of(piece: Any) -> str:
+    """A function's name, and a hash of its text and of the values that it carries."""
+    name = getattr(piece, "__name__", type(piece).__name__)
+    text = _text_of(piece)
+    with contextlib.suppress(RecursionError):
+        text += "".join(_described(part, {}) for part in _carried(piece))
+    return f"{name} {hashlib.sha256(text.encode()).hexdigest()[:8]}" if text else name
+
+
 # ---- A run with a callback, or with pieces of one's own. Any other run pays nothing for them -----
 
 
@@ -4067,6 +4747,9 @@ class _HookedRun(Run):
     def _new_optimizers(self, fused: bool) -> list[Any]:
         made = super()._new_optimizers(fused)
         self._schedulers = [part for part in made if not hasattr(part, "param_groups")]
+        if any(isinstance(part, ReduceLROnPlateau) for part in self._schedulers):
+            way_out = "keep it out of the list, and step it yourself in a callback"
+            raise BadInput(f"ReduceLROnPlateau needs a score at each step; {way_out}")
         return [part for part in made if hasattr(part, "param_groups")]
 
     def _scheduled_groups(self) -> list[dict[str, Any]]:
@@ -4154,14 +4837,6 @@ class _HookedRun(Run):
         return self._scaled(loss, len(self._inputs[0]))
 
 
-def _name_of(piece: Any) -> str:
-    """A function's name and a hash of its text, so that the report can tell two apart."""
-    name = getattr(piece, "__name__", type(piece).__name__)
-    with contextlib.suppress(OSError, TypeError):
-        name += " " + hashlib.sha256(inspect.getsource(piece).encode()).hexdigest()[:8]
-    return name
-
-
 # ---- Records: when two runs are the same, and result lines ---------------------------------------
 
 
@@ -4239,7 +4914,7 @@ _FIELDS: dict[str, Callable[[Any], bool]] = {  # those that are read again, and 
     "hyp": _is_hyp,
     "own": _of_type(dict),
     "custom": _of_type(bool),
-    "source_hash": _of_type(str, type(None)),
+    **dict.fromkeys(["source_hash", "labels"], _of_type(str, type(None))),
     "classes": _list_of(_of_type(str, int), least=2),
     "image_shape": _list_of(_of_type(int), least=3),
     "scale": _list_of(_list_of(_is_number, least=1), least=2),
@@ -4326,7 +5001,7 @@ def summary(accuracies: Sequence[float], recipe: str = "speedy") -> str:
     passed = sum(accuracy >= target(recipe) for accuracy in accuracies)
     return (
         f"{n} runs: mean {mean:.2%}, deviation {100 * deviation:.2f} points, "
-        f"95% interval {mean - reach:.2%} to {mean + reach:.2%}; "
+        f"95% interval {max(0, mean - reach):.2%} to {min(1, mean + reach):.2%}; "
         f"{passed} of {n} passed {target(recipe):.0%}"
     )
 
@@ -4369,12 +5044,27 @@ def _read_checkpoint(path: str | Path) -> dict[str, Any]:
         if not isinstance(saved.get("weights"), dict):
             raise ValueError("it lacks 'weights'")
         needed = "hyp image_shape classes scale precision"
-        used_if_there = ["recipe", "own", "levels"]  # the other fields may be anything
+        used_if_there = ["recipe", "own", "levels", "labels"]  # the other fields may be anything
         _check_record(saved.get("record"), needed, used_if_there)
         record = saved["record"]
         if [len(values) for values in record["scale"]] != [record["image_shape"][0]] * 2:
             raise ValueError("its 'scale' does not match its channels")
     return saved
+
+
+class _Start(NamedTuple):
+    """A checkpoint to fine-tune. It is read once, since a run may then save over its file."""
+
+    path: Any
+    saved: dict[str, Any]
+
+    @staticmethod
+    def of(given: Any) -> _Start:
+        return given if isinstance(given, _Start) else _Start(given, _read_checkpoint(given))
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return tuple(self.saved["record"]["image_shape"][1:])
 
 
 def _stored_levels(saved: dict[str, Any] | None) -> Levels:
@@ -4427,6 +5117,9 @@ def _take_over(net: nn.Module, saved: dict[str, Any], path: Any, data: Data) -> 
     record, weights = saved["record"], {_bare(k): tensor for k, tensor in saved["weights"].items()}
     if record["image_shape"][0] != data.train_images.shape[1]:
         raise BadInput(f"{path} takes images of {record['image_shape'][0]} channels; give it such")
+    if list(record["image_shape"][1:]) != list(data.train_images.shape[2:]):
+        then = "x".join(map(str, record["image_shape"][1:]))
+        say(f"{path} learnt from images of {then}, and these are of another size.")
     if list(record["classes"]) != list(data.classes):
         say(f"{data.name} has other classes than {path}, so the last layer starts afresh.")
         fresh = {_bare(name): tensor for name, tensor in net.state_dict().items()}
@@ -4500,21 +5193,31 @@ class _Exported(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, net: nn.Module, scale: Tensor) -> None:
+    def __init__(self, net: nn.Module, scale: Tensor, levels: Sequence[float]) -> None:
         super().__init__()
-        self.net = net
+        self.net, self.levels = net, list(levels)
         self.register_buffer("mean", scale[0, :, None, None].clone())
         self.register_buffer("std", scale[1, :, None, None].clone())
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.levels:  # as the set was stretched for training
+            black, white = self.levels
+            images = ((images.to(self.mean.dtype) - black) / (white - black)).clamp(0, 1)
         return self.net((images - self.mean) / self.std)
 
 
-def export(net: nn.Module, record: dict[str, Any]) -> nn.Module:
-    """A copy of the net, in fp32 on the CPU, from images (N, C, H, W) in 0-1 to logits. No TTA."""
+def export(
+    net: nn.Module, record: dict[str, Any], levels: Sequence[float] | None = None
+) -> nn.Module:
+    """A copy of the net, in fp32 on the CPU, from images (N, C, H, W) to logits. No TTA.
+
+    If the record has `levels`, the pixels are the 16-bit or float values that the set had.
+    Otherwise, or with `levels=()`, they are from 0 to 1.
+    """
     while hasattr(net, "_orig_mod") or isinstance(net, nn.DataParallel):
         (net,) = net.children()
-    exported: Any = _Exported(copy.deepcopy(net), torch.tensor(record["scale"]) / 255)
+    levels = record.get("levels", ()) if levels is None else levels
+    exported: Any = _Exported(copy.deepcopy(net), torch.tensor(record["scale"]) / 255, levels)
     return exported.to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()
 
 
@@ -4594,6 +5297,9 @@ def _failure(run: Run, record: dict[str, Any]) -> str | None:
     luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
     if record["accuracy"] <= guess + luck < 1 and not brief_run:
         problem = f"it scores {record['accuracy']:.1%}, and a constant guess {guess:.1%}"
+        if record["accuracy"] + luck > guess + 0.1:  # it may as well have gained ten points
+            too_few = f"The {record['split']} set, of {len(labels):,}, is too small to tell"
+            return f"{too_few} whether this run learnt: {problem}."
         return f"This run learnt nothing: {problem}. Lower {rate}, or train for longer."
     return None
 
@@ -4660,16 +5366,16 @@ def _facts(run: Run, logits: Tensor, plain_logits: Tensor) -> dict[str, Any]:
     }
 
 
-def _own_facts(h: Hyp, own: dict[str, Any], trained: Tensor) -> dict[str, Any]:
+def _own_facts(
+    h: Hyp, own: dict[str, Any], names: dict[int, str], trained: Tensor
+) -> dict[str, Any]:
     """Which pieces were the caller's. The settings that they replaced are not listed as used."""
-    names = {piece: _name_of(value) for piece, value in own.items()}
+    named = {piece: names.get(id(value), str(value)) for piece, value in own.items()}
     if "indices" in own:
         digest = hashlib.sha256(trained.numpy().tobytes()).hexdigest()[:8]
-        names["indices"] = f"{len(trained):,} rows {digest}"
-    if "start_from" in own:
-        names["start_from"] = str(own["start_from"])
+        named["indices"] = f"{len(trained):,} rows {digest}"
     unused = dict.fromkeys(key for piece in own for key in _REPLACED_BY.get(piece, ()))
-    return {"hyp": h | unused, "own": names, "custom": bool(own)}
+    return {"hyp": h | unused, "own": named, "custom": bool(own)}
 
 
 def train(
@@ -4710,9 +5416,15 @@ def train(
         callback(run), after every step: see `run.batch`, `run.loss` and `run.stop()`
     """
     own: dict[str, Any] = dict(make_model=make_model, make_optimizer=make_optimizer, loss=loss)
-    own |= dict(augment=augment, rate=rate, indices=indices, start_from=start_from)
+    own |= dict(augment=augment, rate=rate)
+    _check_pieces(**own, callback=callback)
+    names = {id(piece): _name_of(piece) for piece in (*own.values(), callback)}  # before they run
+    start = _Start.of(start_from) if start_from else None
+    start_from, saved = start or (None, None)
+    own |= dict(indices=indices, start_from=start_from)
     own = {piece: value for piece, value in own.items() if value is not None}
-    saved = _read_checkpoint(start_from) if start_from else None
+    if not -(2**63) <= seed < 2**64:
+        raise BadInput(f"seed must fit in 64 bits, not {seed}")
     if saved:
         recipe, inherited = _inherited(saved["record"], recipe)
         overrides = inherited | overrides
@@ -4725,13 +5437,18 @@ def train(
 
     with _own_random_state():
         with clocks.on("setup"):
-            data = _as_data(data, _stored_levels(saved))
+            data = given = _noted(
+                _as_data(data, _stored_levels(saved), start.size if start else None)
+            )
             h = settings_for(data, recipe, overrides)
             data, fingerprint, trained, scored, *_ = identify(data, h, indices)
             name, split = prepare(where), "validation" if h["validation"] else "test"
             sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} {split}"
-            show(f"{data.name}, {sizes} images | {recipe} | {name} | {precision} | seed {seed}")
+            run_is = f"{recipe} | {name} | {precision} | seed {seed}"
+            show(f"{_escaped(data.name)}, {sizes} images | {run_is}")
             show(_first_classes(data.classes))
+            if given.labels_from:
+                show(f"Labels from {_escaped(given.labels_from)}")
             torch.manual_seed(seed)
             build = make_model or functools.partial(_stock_net, h)
             net = build(data.train_images.shape[1], len(data.classes))
@@ -4759,9 +5476,12 @@ def train(
 
     record = dict(format=FORMAT, recipe=recipe, seed=int(seed), source_hash=source)
     record |= dict(data_hash=fingerprint, split=split, device=name, precision=precision)
-    record |= _facts(run, logits, plain_logits) | dict(levels=list(_noted(data).levels))
+    record |= _facts(run, logits, plain_logits) | dict(levels=list(given.levels))
+    record |= dict(
+        labels=given.how.labels, labels_from=given.labels_from, read_as=given.how.release
+    )
     record |= {f"{clock}_seconds": seconds for clock, seconds in clocks.items()}
-    record |= _own_facts(h, own, trained) | dict(history=history)
+    record |= _own_facts(h, own, names, trained) | dict(history=history)
     scores = f"{record['accuracy']:.2%} with TTA, {record['accuracy_no_tta']:.2%} without"
     show(f"Accuracy {scores} | {run.flops / 1e15:.3g} PFLOP")
     show(" | ".join(f"{clock} {clocks[clock]:.2f} s" for clock in ("train", "eval", "setup")))
@@ -4770,59 +5490,6 @@ def train(
     if return_logits:
         record |= {"logits": logits.cpu(), "scored_ids": scored.tolist()}
     return net, record
-
-
-# ---- --load: scoring a checkpoint, or labelling files with it ------------------------------------
-
-
-def _parts_to_score(record: dict[str, Any], data: Data) -> list[tuple[Tensor, Tensor, str]]:
-    """Images, labels and what to call them. Only on the run's own data is the split the run's."""
-    h = stored_settings(record["hyp"])
-    if images := _runs_on(data, h, [record])[1]:
-        parts = {"validation": images.data} if h["validation"] else {}
-        parts["test"] = images.given
-        return [(d.test_images, d.test_labels, f"{k} images") for k, d in parts.items()]
-    unsplit = _noted(data).rows is not None
-    scored = "all of it" if unsplit else "its test split"
-    say(f"This is not the run's own data, so {scored} is scored; that may hold training images.")
-    if unsplit:
-        return [(*_whole(data), "images")]
-    return [(data.test_images, data.test_labels, "test images")]
-
-
-def _in_classes_of(record: dict[str, Any], data: Data) -> Tensor:
-    """Each class of `data` as the net numbers it: by its name, or else as the number that it is."""
-    names = [str(name) for name in record["classes"]]
-    if names == data.classes:
-        return torch.arange(len(names))
-    numbered = not all(name.isdecimal() for name in names)
-    for known in (names, [str(i) for i in range(len(names))] if numbered else []):
-        if set(data.classes) <= set(known):
-            return torch.tensor([known.index(name) for name in data.classes])
-    problem = f"{data.name} has other classes than the net's {_first_classes(names)}"
-    raise BadInput(f"{problem}; give --data a set of those")
-
-
-def use_checkpoint(args: argparse.Namespace) -> None:
-    net, record = load_checkpoint(args.load)
-    classes, shape, levels = record["classes"], record["image_shape"], record.get("levels", ())
-    if args.predict:
-        pictures = []
-        for path in counted(args.predict, "Decoding"):
-            with blame(path):
-                pictures.append(read_picture(path, shape, levels))
-        logits = predict(net, record, torch.stack(pictures), args.device, args.precision)
-        for path, belief in zip(args.predict, logits.softmax(1), strict=True):
-            print(f"{path}\t{classes[belief.argmax()]}\t{belief.max():.3f}")
-        return
-    data = load_data(args.data, tuple(shape[1:]), levels)
-    if data.train_images.shape[1] != shape[0]:
-        raise BadInput(f"{args.load} takes images of {shape[0]} channels; give --data such a set")
-    numbers = _in_classes_of(record, data)
-    for images, labels, what in _parts_to_score(record, data):
-        labels = numbers[labels]
-        share = score(_logits(net, record, images, args.device, args.precision), labels)[1]
-        print(f"Accuracy {share:.2%} on {len(labels):,} {what} of {data.name}")
 
 
 # ---- A battery of runs: its outputs, and resuming it ---------------------------------------------
@@ -4845,7 +5512,7 @@ def _check_replaceable(path: Path, results: Path | None) -> None:
         real = path.resolve()
         names = {path.name.lower(), real.name.lower()}
         # These may not be there yet.
-        reserved = names & {"results.jsonl", "results.jsonl.lock", "study.db"}
+        reserved = names & {"results.jsonl", "results.jsonl.lock", "scores.jsonl", "study.db"}
         taken = bool(reserved) or (results is not None and real in results.resolve().parents)
         if not taken and real.exists() and not (real.is_file() and real.stat().st_size == 0):
             try:
@@ -4869,15 +5536,35 @@ def _check_outputs(args: argparse.Namespace, results: Path | None, seeds: range)
             _check_replaceable(_checkpoint_path(args, seed), results)
 
 
-def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[Any], Images | None]:
-    """The stored runs of these settings, and the images as they had them."""
+def _runs_of(results: Path, h: Hyp, precision: str) -> list[Any]:
+    """The stored runs that had these settings and nothing of one's own, and went to the end."""
 
     def but_for_seed(h: Hyp, precision: str) -> str:
         return identity("", stored_settings(h), precision, seed=0)
 
-    runs = [run for run in read_results(results, runs_only=True) if not run["custom"]]
-    runs = [r for r in runs if but_for_seed(r["hyp"], r["precision"]) == but_for_seed(h, precision)]
+    runs = read_results(results, runs_only=True)
+    runs = [run for run in runs if not run["custom"] and not run.get("stopped")]
+    return [r for r in runs if but_for_seed(r["hyp"], r["precision"]) == but_for_seed(h, precision)]
+
+
+def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[Any], Images | None]:
+    """Those of them that had this set, and its images as they had them."""
+    runs = _runs_of(results, h, precision)
     return _runs_on(data, h, runs) if runs else ([], None)
+
+
+def _data_of(args: argparse.Namespace, overrides: Hyp, start: _Start | None) -> Data:
+    """A checkpoint brings its size and scale of pixels, and runs to resume their reading."""
+    stored = []
+    if args.resume:
+        precision = choose_device(args.device, args.precision)[1]
+        with _quietly():  # `_resume` names any damaged line
+            stored = _runs_of(
+                args.out / "results.jsonl", settings(args.recipe, **overrides), precision
+            )
+    size = args.image_size or (start.size if start else 0)
+    levels = _stored_levels(start.saved if start else None)
+    return load_as_stored(args.data, size, levels, getattr(args, "labels", None), stored)
 
 
 def _resume(
@@ -4935,11 +5622,10 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
     seeds = range(args.seed, args.seed + args.runs)
     _check_outputs(args, args.out and args.out / "results.jsonl", seeds)
     started = time.perf_counter()
-    start_from = getattr(args, "start_from", None)
-    levels = _stored_levels(_read_checkpoint(start_from)) if start_from else None
-    data = load_data(args.data, args.image_size, levels)
+    start = _Start.of(args.start_from) if getattr(args, "start_from", None) else None
+    data = _data_of(args, overrides, start)
     options = {key: getattr(args, key) for key in ("device", "precision", "compile", "eval_every")}
-    options["start_from"] = start_from
+    options["start_from"] = start
     options["load_seconds"] = time.perf_counter() - started
     done, data = _resume(args, data, overrides, seeds) if args.resume else ({}, data)
     for seed in (seed for seed in seeds if seed not in done):
@@ -4952,6 +5638,194 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
         print(summary([record["accuracy"] for record in done.values()], args.recipe))
         if stale := _note_of_edits(done.values()):
             print(f"{stale}.")
+
+
+# ---- --predict: labelling files with a checkpoint ------------------------------------------------
+
+
+def _files_to_label(paths: list[Path], stack: contextlib.ExitStack) -> list[tuple[Any, Any]]:
+    """A folder stands for all the pictures below it."""
+    found: list[tuple[Any, Any]] = []
+    for path in paths:
+        with blame(path):
+            own: dict[Any, Any] = {path: functools.partial(path.open, "rb")}
+            if path.is_dir() and not (own := _only_pictures(list_files(path, stack))):
+                raise BadInput(f"{path} holds no images; check --predict")
+        found += own.items()
+    return found
+
+
+def _label_files(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> None:
+    with contextlib.ExitStack() as stack:
+        files, pictures = _files_to_label(args.predict, stack), []
+        check_room("--predict", len(files), record["image_shape"])
+        for path, opener in counted(files, "Decoding"):
+            with blame(path), opener() as file:
+                pictures.append(read_picture(file, record["image_shape"], record.get("levels", ())))
+    logits = predict(net, record, torch.stack(pictures), args.device, args.precision)
+    for (path, _), belief in zip(files, logits.softmax(1), strict=True):
+        name = record["classes"][belief.argmax()]
+        print(f"{_escaped(path)}\t{_escaped(name)}\t{belief.max():.3f}")
+
+
+# ---- --load: scoring a checkpoint ----------------------------------------------------------------
+
+
+_BINS = 15  # of the calibration error, as Guo and others (2017) have it
+
+
+def _calibration_error(logits: Tensor, labels: Tensor) -> float:
+    """How far confidence is from accuracy, among answers of like confidence; the mean of that."""
+    confidence, answers = logits.double().softmax(1).max(1)
+    bins = (confidence * _BINS).ceil().long()
+    excess = bins.bincount(confidence - (answers == labels).double())
+    return float(excess.abs().sum()) / len(labels)
+
+
+def _figures(logits: Tensor, labels: Tensor, classes: list[str]) -> dict[str, Any]:
+    loss, accuracy = score(logits, labels)
+    counts = labels.bincount(minlength=len(classes)).tolist()
+    right = labels[logits.argmax(1) == labels].bincount(minlength=len(classes)).tolist()
+    return {
+        "accuracy": accuracy,
+        "loss": loss,
+        "calibration_error": _calibration_error(logits, labels),
+        "examples": len(labels),
+        "classes": classes,
+        "class_examples": counts,
+        "class_accuracies": [r / n if n else None for r, n in zip(right, counts, strict=True)],
+    }
+
+
+def _parts_to_score(record: dict[str, Any], data: Data) -> list[tuple[Tensor, Tensor, str]]:
+    """Images, labels and what to call them. Only on the run's own data is the split the run's."""
+    h = stored_settings(record["hyp"])
+    if images := _runs_on(data, h, [record])[1]:
+        parts = {"validation": images.data} if h["validation"] else {}
+        parts["test"] = images.given
+        return [(d.test_images, d.test_labels, f"{k} images") for k, d in parts.items()]
+    unsplit = _noted(data).rows is not None
+    scored = "all of it" if unsplit else "its test split"
+    say(f"This is not the run's own data, so {scored} is scored; that may hold training images.")
+    if unsplit:
+        return [(*_whole(data), "images")]
+    return [(data.test_images, data.test_labels, "test images")]
+
+
+def _in_classes_of(record: dict[str, Any], data: Data) -> Tensor:
+    """Each class of `data` as the net numbers it: by its name, or else as the number that it is."""
+    names = [str(name) for name in record["classes"]]
+    if names == data.classes:
+        return torch.arange(len(names))
+    numbered = not all(name.isdecimal() for name in names)
+    for known in (names, [str(i) for i in range(len(names))] if numbered else []):
+        if set(data.classes) <= set(known):
+            return torch.tensor([known.index(name) for name in data.classes])
+        places = {_as_number(name): place for place, name in enumerate(known)}
+        if len(places) == len(known) and {*map(_as_number, data.classes)} <= places.keys():
+            return torch.tensor([places[_as_number(name)] for name in data.classes])
+    problem = f"{data.name} has other classes than the net's {_first_classes(names)}"
+    raise BadInput(f"{problem}; give --data a set of those")
+
+
+def _corruptions(path: Any, stack: contextlib.ExitStack) -> tuple[dict[str, Any], Any] | None:
+    """CIFAR-10-C's layout: labels.npy, and beside it those images under each corruption."""
+    if not _is_stored(path):
+        return None
+    with blame(path), _quietly():
+        files = list_files(Path(path).expanduser(), stack)
+        homes = [file.parent for file in files if file.name == "labels.npy"]
+        beside = [file for file in files if file.parent in homes[:1] and file.suffix == ".npy"]
+        if len(homes) != 1 or len(beside) < 2:
+            return None
+        arrays = _npy_files({file.name: files[file] for file in beside})
+    labels = arrays.pop("labels")
+    sets = {name: array for name, array in sorted(arrays.items()) if len(array.shape) > 2}
+    usual = any(_place_of(name, array.shape) != (None, None, False) for name, array in sets.items())
+    return (sets, labels) if sets and not usual else None
+
+
+def _data_to_score(args: argparse.Namespace, record: dict[str, Any]) -> Data:
+    size, levels = tuple(record["image_shape"][1:]), record.get("levels", ())
+    load = functools.partial(load_as_stored, args.data, size, levels, only_scored=True)
+    labels = getattr(args, "labels", None)
+    if not labels and record.get("labels"):
+        with contextlib.suppress(BadInput):  # other data need not have the run's column
+            return load(record["labels"])
+    return load(labels, [record])
+
+
+def _sets_to_score(
+    args: argparse.Namespace, record: dict[str, Any]
+) -> Iterator[tuple[Data, Tensor, Tensor, dict[str, str]]]:
+    """Each set, the images and labels of it to score, and the keys that say which those are."""
+    with contextlib.ExitStack() as stack:
+        if corrupted := _corruptions(args.data, stack):
+            (sets, labels), (channels, *size) = corrupted, record["image_shape"]
+            say("Labels from labels.npy")
+            for name, images in sets.items():
+                with blame(f"{args.data}, {name}.npy"):
+                    check_room(name, images.shape[0], (channels, *size))
+                    options = dict(size=tuple(size), levels=record.get("levels", ()), name=name)
+                    data = make_data(images.load(), labels.load(), only_scored=True, **options)
+                yield data, *_whole(data), {"data": str(args.data), "corruption": name}
+            return
+    data = _noted(_data_to_score(args, record))
+    if data.labels_from:
+        say(f"Labels from {data.labels_from}")
+    for images, labels, what in _parts_to_score(record, data):
+        yield data, images, labels, {"data": data.name, "scored": what}
+
+
+def _show(figures: dict[str, Any]) -> None:
+    what = f"{figures['examples']:,} {figures['scored']} of {_escaped(figures['data'])}"
+    print(f"Accuracy {figures['accuracy']:.2%} on {what}")
+    print(f"Loss {figures['loss']:.4f} | calibration error {figures['calibration_error']:.2%}")
+    rows = (figures[key] for key in ("classes", "class_examples", "class_accuracies"))
+    for name, count, accuracy in zip(*rows, strict=True):
+        if count:
+            print(f"{accuracy:9.2%} of {count:<7,} {_escaped(name)}")
+
+
+def _corruption_row(name: str, rows: list[dict[str, Any]]) -> str:
+    keys = ("accuracy", "loss", "calibration_error")
+    accuracy, loss, error = (sum(row[key] for row in rows) / len(rows) for key in keys)
+    return f"{_escaped(name):20}{accuracy:9.2%}{loss:9.4f}{error:19.2%}"
+
+
+def _score_checkpoint(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> None:
+    if out := getattr(args, "out", None):
+        check_writable("--out", out / "scores.jsonl")
+    classes, channels = [*map(str, record["classes"])], record["image_shape"][0]
+    corruptions: list[dict[str, Any]] = []
+    smoothing = record["hyp"].get("label_smoothing")
+    for data, images, labels, which in _sets_to_score(args, record):
+        if images.shape[1] != channels:
+            raise BadInput(
+                f"{args.load} takes images of {channels} channels; give --data such a set"
+            )
+        labels = _in_classes_of(record, data)[labels]
+        logits = _logits(net, record, images, args.device, args.precision)
+        figures = dict(format=FORMAT, checkpoint=str(args.load), label_smoothing=smoothing)
+        figures |= which | _figures(logits, labels, classes)
+        if out:
+            append_result(out / "scores.jsonl", figures)
+        if "corruption" not in which:
+            _show(figures)
+            continue
+        if not corruptions:
+            print(f"{'corruption':20} accuracy     loss  calibration error")
+        corruptions.append(figures)
+        print(_corruption_row(which["corruption"], [figures]), flush=True)
+    if corruptions:
+        print(_corruption_row(f"mean of {len(corruptions)}", corruptions))
+    if smoothing:
+        effect = "makes its probabilities too low, which raises the loss and calibration error"
+        say(f"This net was trained with label smoothing of {smoothing:g}. That {effect}.")
+
+
+def use_checkpoint(args: argparse.Namespace) -> None:
+    (_label_files if args.predict else _score_checkpoint)(args, *load_checkpoint(args.load))
 
 
 # ---- Names that only programs written for earlier releases call ----------------------------------
@@ -4979,8 +5853,11 @@ def list_pictures(files: Files) -> tuple[dict[PurePath, tuple[int, int]], set[Pu
 
 def sort_into_classes(pictures: Collection[PurePath], path: Path) -> list[dict[PurePath, str]]:
     """For the training split and any test split, each file's class."""
-    if not (found := _labelled_folders(pictures, path)):
+    found, _, note = _labelled_folders(pictures, path)
+    if not found:
         raise _no_classes(path)
+    if note:
+        say(note)
     return [found[split] for split in choose_splits(path, found)]
 
 
@@ -5021,6 +5898,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # -1e-3 and -1,1 are values, not flags
     add, defaults = parser.add_argument, train.__kwdefaults__ or {}
     add("--data", metavar="PATH", help="a folder or file, cifar100 or demo; by default, CIFAR-10")
+    add("--labels", metavar="NAME", help="the column or array that holds the labels, or folders")
     add("--image-size", type=int, default=0, metavar="N", help="resize the images to N x N")
     add("--recipe", default="speedy", choices=RECIPES, help="a set of overrides of the settings")
     add("--runs", type=int, default=1, metavar="N", help="train N times, on seeds S, S+1, ...")
@@ -5035,7 +5913,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     add("--save", type=Path, metavar="FILE", help="write a checkpoint (one a seed with --runs)")
     add("--start-from", type=Path, metavar="FILE", help="fine-tune a checkpoint, by its settings")
     add("--load", type=Path, metavar="FILE", help="score a checkpoint on --data; no training")
-    add("--predict", type=Path, nargs="+", metavar="IMAGE", help="label files with --load's model")
+    add("--predict", type=Path, nargs="+", metavar="PATH", help="label files or folders by --load")
     add = parser.add_argument_group("settings, with the defaults of speedy").add_argument
     commented = re.findall(r'^    "(\w+)": .*  # (.*)', "".join(source_lines()), re.MULTILINE)
     reasons = dict(reversed(commented))  # a key's first comment is in `hyp`; a recipe's come later
@@ -5058,8 +5936,10 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     for key, needed in (("resume", "out"), ("predict", "load")):
         if getattr(args, key) and not getattr(args, needed):
             parser.error(f"{flag(key)} needs {flag(needed)}")
-    if args.load and (overrides or args.save or args.out or args.start_from):
-        parser.error("--load takes no settings, --save or --out; to train on, use --start-from")
+    if args.load and (overrides or args.save or args.resume or args.start_from):
+        parser.error("--load takes no settings, --save or --resume; to train on, use --start-from")
+    if args.predict and args.out:
+        parser.error("--predict takes no --out; redirect what it prints")
     if args.resume and args.start_from:
         parser.error("--resume cannot tell one checkpoint from another; leave it out")
     return args, overrides
@@ -5099,7 +5979,7 @@ def exit_status(command: Callable[[], None]) -> int:
         say("\nInterrupted. The runs that had finished are kept, if there is an --out.")
         return 130
     except (BadInput, Diverged, OSError) as error:
-        say(f"error: {error}")
+        say(f"error: {_escaped(error)}")
         return 2 if isinstance(error, BadInput) else 1
     except (RuntimeError, MemoryError) as error:
         if not re.search("(?i)out of memory|allocate|MemoryError", repr(error)):

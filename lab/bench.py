@@ -125,7 +125,7 @@ def _print_against(args: argparse.Namespace, changes: main.Hyp) -> None:
     if not args.rounds:
         return
     device, precision = main.choose_device(args.device, args.precision)
-    data, runs = main.load_data(args.data, args.image_size).to(device), {}
+    data, runs = common.load_data(args).to(device), {}
     print(f"\n{data.name} | {main.prepare(device)} | {precision} | torch {torch.__version__}")
     for recipe, (name, script) in itertools.product(args.recipes, scripts.items()):
         h = script.settings(recipe, **changes)
@@ -209,7 +209,7 @@ def bench(argv: Sequence[str] | None = None) -> None:
     print_counts(eager, detail=bool(args.profile))
     if not args.rounds:
         return
-    loaded, runs = main.load_data(args.data, args.image_size), {}
+    loaded, runs = common.load_data(args), {}
     data, name = loaded.to(device), main.prepare(device)
     print(f"\n{data.name} | {name} | {precision} | torch {torch.__version__}")
     for key, h in (settings if args.compile else eager).items():

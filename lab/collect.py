@@ -1,6 +1,7 @@
 """Train many runs, keep their logits for every image, and score each image. See docs/lab.md."""
 
 import argparse
+import csv
 import io
 import sys
 from collections.abc import Sequence
@@ -53,19 +54,15 @@ class Collection:
         precision = main.choose_device(device, args.precision)[1]
         self.where: Any = {"device": device, "precision": precision}
         self.store = Store(args.out, args.storage)
-        given = main.load_data(args.data, args.image_size)
+        self._overrides = {key: value for key, value in changes.items() if key != "recipe"}
+
+        def has_runs(data: main.Data) -> bool:
+            return (args.out / f"collect-{self._take(data)}").exists()
+
+        begun = any(args.out.glob("collect-*/set.npz"))
+        given = common.load_data(args, is_theirs=has_runs if begun else None)
         common.announce(given)
-        overrides = {key: value for key, value in changes.items() if key != "recipe"}
-        self.h = main.settings_for(given, self.recipe, overrides)
-        images = main.identify(given, self.h)
-        self._choose_images(images)
-        identity = main.identity("", self.h, precision, seed=0)
-        # The stored arrays follow the set's rows, so another order is another collection.
-        by_content = (self.train_ids, images.trained), (self.test_ids, images.scored_by_content)
-        orders = [torch.searchsorted(ids, in_order).tolist() for ids, in_order in by_content]
-        rows = [orders, self.train_ids.tolist(), self.test_ids.tolist()]
-        question = [images.id, rows, identity, args.share, args.corrupt]
-        self.name = common.digest(question)[:8]
+        self.name = self._take(given)
         self.folder = args.out / f"collect-{self.name}"
         self.folder.mkdir(exist_ok=True)
         self.seeds = range(args.seed, args.seed + args.runs)
@@ -73,11 +70,25 @@ class Collection:
         words = changes | {"share": args.share, "corrupt": args.corrupt}
         self.setting = f"{given.name}, {common.describe(words)}, {precision}, {args.runs} runs"
 
+    def _take(self, given: main.Data) -> str:
+        """Choose the settings and images for this set. Returns the collection's name."""
+        self.h = main.settings_for(given, self.recipe, self._overrides)
+        images = main.identify(given, self.h)
+        self._choose_images(images)
+        identity = main.identity("", self.h, self.where["precision"], seed=0)
+        # The stored arrays follow the set's rows, so another order is another collection.
+        by_content = (self.train_ids, images.trained), (self.test_ids, images.scored_by_content)
+        orders = [torch.searchsorted(ids, in_order).tolist() for ids, in_order in by_content]
+        rows = [orders, self.train_ids.tolist(), self.test_ids.tolist()]
+        return common.digest([images.id, rows, identity, self.args.share, self.args.corrupt])[:8]
+
     def _choose_images(self, images: main.Images) -> None:
         """Split first and corrupt after, so that the labels that are scored on stay clean."""
         split = images.data
         self.train_ids, order = images.trained.sort()
         self.test_ids, test_order = images.scored.sort()
+        paths = images.paths
+        self.paths = [paths[row] if paths else f"row {row}" for row in self.train_ids.tolist()]
         self.clean_labels = split.train_labels[order]
         labels = corrupted(self.clean_labels, self.args.corrupt, len(split.classes))
         test = split.test_images[test_order], split.test_labels[test_order]
@@ -127,6 +138,7 @@ class Collection:
         write_arrays(
             self.folder / "set.npz",
             train_ids=self.train_ids,
+            train_paths=self.paths,
             train_labels=self.data.train_labels,
             clean_labels=self.clean_labels,
             test_ids=self.test_ids,
@@ -176,6 +188,25 @@ def answer_of(collection: Collection, scores: dict[str, Array]) -> dict[str, Any
     }
 
 
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
+
+
+def write_suspects(path: Path, collection: Collection, scores: dict[str, Array]) -> int:
+    """The images whose rival is likelier than their label, worst first. Returns how many."""
+    classes, labels = collection.data.classes, collection.data.train_labels
+    places = top(scores["suspicion"], int((scores["suspicion"] > 0).sum())).tolist()
+    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(["path", "label", "rival", "suspicion"])
+    for place in places:
+        cells = collection.paths[place], classes[labels[place]], classes[scores["rival"][place]]
+        writer.writerow([*map(_as_text, cells), round(float(scores["suspicion"][place]), 3)])
+    # Without the byte-order mark, Excel takes UTF-8 for the local code page.
+    main._write_whole(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))
+    return len(places)
+
+
 def share(text: str) -> float:
     if not 0 <= float(text) <= 1:
         raise argparse.ArgumentTypeError("must be from 0 to 1")
@@ -199,11 +230,15 @@ def collect(argv: Sequence[str] | None = None) -> None:
         collection = Collection(args)
         scores = collection.fill()
     answer = answer_of(collection, scores)
-    table = collection.folder / f"scores-{collection.seeds[0]}-{collection.seeds[-1]}.npz"
+    seeds = f"{collection.seeds[0]}-{collection.seeds[-1]}"
+    table = collection.folder / f"scores-{seeds}.npz"
+    suspects = collection.folder / f"suspects-{seeds}.csv"
+    count = write_suspects(suspects, collection, scores)
     write_arrays(table, ids=collection.train_ids, **scores)
     path = common.save_answer(args.out, "collect", collection.name, answer)
     print(collection.setting, tables.collection(answer), *collection.notes, sep="\n")
     print(f"Saved as {path}; every image's scores are in {table}")
+    print(f"{count:,} labels are suspect: {suspects}")
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ import main
 
 FORMAT = 1  # of the lab's JSON files and of its table of runs
 MOST_RUNS = 100_000  # of one question; each is looked up before any is made
+LAST_SEED = 2**63 - 10**7  # a search goes on to twice its seed, and PyTorch takes 64 bits
 EDITED = "Some stored runs are from before main.py was edited; a new --out starts afresh."
 
 
@@ -42,15 +43,17 @@ def lab_extra() -> Iterator[None]:
         sys.exit(f'error: {error.name} is missing; install the lab with: pip install ".[lab]"')
 
 
-def add_run_options(parser: argparse.ArgumentParser) -> None:
+def add_run_options(parser: argparse.ArgumentParser, scripts: bool = False) -> None:
     add = parser.add_argument
     add("--data", metavar="PATH", help="as for main.py")
+    add("--labels", metavar="NAME", help="as for main.py")
     add("--image-size", type=int, default=0, metavar="N", help="as for main.py")
     add("--device", default="auto", help="as for main.py; under torchrun, each worker's own GPU")
     add("--precision", default="auto", choices=["auto", *main.PRECISIONS])
     add("--compile", action="store_true", help="as for main.py")
-    add("--seed", type=at_least(0), default=0, help="the first seed")
-    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="keys of hyp, or recipe=NAME")
+    add("--seed", type=at_least(0, LAST_SEED), default=0, help="the first seed")
+    shared = "keys of hyp, or recipe=NAME" + ", or FILE.py: an edited copy of main.py" * scripts
+    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help=shared)
 
 
 def at_least(least: int, most: float = math.inf) -> Callable[[str], int]:
@@ -76,10 +79,18 @@ def own_device(name: str) -> str:
     return name
 
 
+def load_data(args: argparse.Namespace, **stored: Any) -> main.Data:
+    """With `records` or `is_theirs`, a study that a release began keeps its reading of the set."""
+    labels = getattr(args, "labels", None)
+    return main.load_as_stored(args.data, args.image_size, labels=labels, **stored)
+
+
 def announce(data: main.Data) -> None:
     """The lab's runs are quiet, so say here what was read."""
     sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} test images"
     main.say(f"{data.name}, {sizes} | {main._first_classes(data.classes)}")
+    if source := getattr(data, "labels_from", None):
+        main.say(f"Labels from {source}")
 
 
 def split_pair(pair: str) -> tuple[str, str]:

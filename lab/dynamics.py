@@ -113,7 +113,7 @@ def record_run(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     settings, dynamics = common.parse_settings(args.set), Dynamics()
     args.out.mkdir(parents=True, exist_ok=True)
-    data = main.load_data(args.data, args.image_size)
+    data = common.load_data(args)
     how = {key: getattr(args, key) for key in ("seed", "device", "precision", "compile")}
     net, record = main.train(data, callback=dynamics, return_logits=True, **how, **settings)
     assert isinstance(net, main.SpeedyResNet)

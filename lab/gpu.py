@@ -181,7 +181,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--precision", default="auto", choices=["auto", *main.PRECISIONS])
     add("--recipes", nargs="+", choices=main.RECIPES, default=bench.USUAL_RECIPES)
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="keys of hyp")
-    add("--seed", type=common.at_least(0), default=0, help="the first seed")
+    add("--seed", type=common.at_least(0, common.LAST_SEED), default=0, help="the first seed")
     add("--runs", type=common.at_least(1), default=3, help="whole runs of each")
     add("--only", nargs="+", metavar="WORD", help="only the parts whose names have one of these")
     add("--seconds", type=common.at_least(1), default=550, help="for all the parts together")

@@ -9,6 +9,8 @@ from matplotlib import colormaps, colors, ticker
 from matplotlib.figure import Figure
 
 import main
+from lab import tables
+from lab.common import describe
 
 Groups = dict[str, list[dict[str, Any]]]  # results by setting
 STYLE: Any = {
@@ -154,11 +156,13 @@ def gallery(images: list[dict[str, Any]]) -> Figure | None:
 
 
 def compare(answer: dict[str, Any]) -> Figure:
-    figure, ax = axes("accuracy (%), a dot a run", "setting", 2.2)
+    count = len(answer["sides"])
+    figure, ax = axes("accuracy (%), a dot a run", "setting", 1.2 + 0.5 * count)
     for i, side in enumerate(answer["sides"]):
         ax.plot(100 * np.array(side["accuracies"]), [i] * len(side["accuracies"]), "o", alpha=0.6)
-    ax.set_yticks([0, 1], ["first", "second"])
-    ax.set_ylim(1.5, -0.5)
+    names = [short(describe(side["settings"])) for side in answer["sides"]]
+    ax.set_yticks(range(count), names if count > 2 else ["first", "second"])
+    ax.set_ylim(count - 0.5, -0.5)
     return figure
 
 
@@ -169,12 +173,13 @@ def prune(answer: dict[str, Any]) -> Figure:
 
 
 def ablate(answer: dict[str, Any]) -> Figure | None:
-    rows = sorted((r for r in answer["tricks"] if "low" in r), key=lambda r: r["difference"])
+    rows = sorted((r for r in tables.tricks(answer) if "low" in r), key=lambda r: r["difference"])
     if not rows:
         return None
     figure, ax = axes("points of accuracy, 95% interval", "trick", 1.4 + 0.28 * len(rows))
-    worth, low = (100 * np.array([row[key] for row in rows]) for key in ("difference", "low"))
-    ax.errorbar(worth, [row["trick"] for row in rows], xerr=worth - low, fmt="o", capsize=3)
+    worth, low, high = (100 * np.array([r[k] for r in rows]) for k in ("difference", "low", "high"))
+    reach = [worth - low, high - worth]
+    ax.errorbar(worth, [row["trick"] for row in rows], xerr=reach, fmt="o", capsize=3)
     ax.axvline(0, color="0.3", linewidth=1)
     return figure
 

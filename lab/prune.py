@@ -57,6 +57,7 @@ def prune(argv: Sequence[str] | None = None) -> None:
         "setting": collection.setting,
         "sides": [at_random, by_score],
         **stats.compare(at_random["accuracies"], by_score["accuracies"]),
+        "paired": [stats.paired(at_random["accuracies"], by_score["accuracies"])],
         "notes": collection.notes,
         "question": common.digest([collection.name, args.seed, args.runs, args.keep, args.drop]),
         "size": [args.pruned_runs],

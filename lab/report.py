@@ -79,6 +79,8 @@ def setting_of(record: dict[str, Any]) -> str:
     own = [f"{piece}={name}" for piece, name in record.get("own", {}).items()]
     if record.get("custom") and not own:
         own = ["own model or optimizer"]
+    if record.get("stopped"):
+        own.append(f"stopped after {record.get('steps')} steps")
     return ", ".join(str(word) for word in [*what, *own] if word)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import main
-from lab.common import EDITED, Notes, announce, digest, own_device
+from lab.common import EDITED, Notes, announce, digest, load_data, own_device
 from lab.scripts import Script
 from lab.store import Store
 
@@ -20,12 +20,15 @@ class Runner:
         self.base, self.device, self.compile = base, own_device(args.device), args.compile
         self.precision = main.choose_device(self.device, args.precision)[1]
         self.store = Store(args.out, args.storage)
-        self.data = main.load_data(args.data, args.image_size)
+        stored = self.store.items()
+        self.data = load_data(args, records=[record for _, record in stored])
         announce(self.data)
         self.notes = Notes()
         self._scripts: dict[str | None, Script] = {}
+        self.kept: dict[str, str] = {}  # for each edited copy, where in --out its text is
         self.data_hash = digest(main.identify(self.data, main.settings()).id)
-        stored = self.store.items()
+        self._args, self._as_read = args, self.data_hash
+        self._own_data: dict[str | None, tuple[main.Data, str]] = {}  # of edits that change it
         self._continue_version_1(stored)
         # A run's identity today, and its key. They differ once you add a setting to `hyp`.
         self._old_keys = {
@@ -63,33 +66,71 @@ class Runner:
         path = (self.base | changes).get("script")
         if path not in self._scripts:
             self._scripts[path] = Script(path)
+            if path:
+                self.kept[path] = self._scripts[path].keep_in(self._args.out)
+                self._read_by(self._scripts[path])
         return self._scripts[path]
 
+    def _read_by(self, script: Script) -> None:
+        """An edit may be to the readers, so a copy reads the set for itself."""
+        if getattr(getattr(self.data, "how", None), "release", None):
+            self.notes.add(
+                f"{script.path} gets the stored runs' reading; a new --out gets its own."
+            )
+            return
+        try:
+            data = script.read(self._args)
+        except main.BadInput as error:  # a copy of an old release knows fewer formats
+            self.notes.add(f"main.py reads the set for a script that cannot ({error}).")
+            return
+        fingerprint = digest(main.identify(data, main.settings()).id)
+        if fingerprint != self._as_read:
+            self._own_data[script.path] = data, fingerprint
+            self.notes.add(f"{script.path} reads other images or labels than main.py does.")
+
+    def data_for(self, changes: main.Hyp) -> main.Data:
+        return self._own_data.get(self.script(changes).path, [self.data])[0]
+
     def _overrides(self, changes: main.Hyp) -> main.Hyp:
-        return {key: value for key, value in (self.base | changes).items() if key != "script"}
+        given = {key: value for key, value in (self.base | changes).items() if key != "script"}
+        if self.data.name != main.DEMO:
+            return given
+        # The demo's small settings would override an edit of the same keys.
+        edits = self.script(changes).edited_settings(given.get("recipe", "speedy"))
+        return {key: edits[key] for key in edits.keys() & main.DEMO_HYP.keys()} | given
 
     def hyp(self, changes: main.Hyp) -> main.Hyp:
         overrides = self._overrides(changes)
         recipe = overrides.pop("recipe", "speedy")
-        return self.script(changes).call("settings_for", self.data, recipe, overrides)
+        return self.script(changes).call("settings_for", self.data_for(changes), recipe, overrides)
+
+    def note_lost_edits(self, changes: main.Hyp) -> None:
+        """A copy's `hyp` gives way to its recipe and to --set, as it does in a run of its own."""
+        script, h = self.script(changes), self.hyp(changes)
+        edits = script.edited_settings((self.base | changes).get("recipe", "speedy"))
+        if lost := [key for key in edits if h[key] != edits[key] and key not in changes]:
+            problem = f"{script.path} changes {', '.join(lost)}, but --set or the recipe overrides"
+            self.notes.add(f"{problem} that, so the edit does not count; give it as KEY=VALUE.")
 
     def scored_images(self, changes: main.Hyp) -> str:
         """A fingerprint of the images that these settings are scored on."""
-        split, _ = self.script(changes).call("select", self.data, self.hyp(changes))
+        split, _ = self.script(changes).call("select", self.data_for(changes), self.hyp(changes))
         return main.by_content(split.test_images, split.test_labels)[2]
 
     def key(self, changes: main.Hyp, seed: int) -> str:
         identity, script = self._identity(self.hyp(changes), seed), self.script(changes)
-        if script.module is not main:  # there the edit is the question, so each has its own runs
-            return digest([identity, script.source_hash])
-        return self._old_keys.get(identity, identity)
+        if script.module is main:
+            return self._old_keys.get(identity, identity)
+        # There the edit is the question, so each has its own runs.
+        own_data = self._own_data.get(script.path, ())[1:]
+        return digest([identity, script.source_hash, *own_data])
 
     def train(self, changes: main.Hyp, seed: int) -> Record:
         how: Any = {"device": self.device, "precision": self.precision, "compile": self.compile}
         how |= {"seed": seed, "eval_every": 0, "verbose": False} | self._overrides(changes)
         script = self.script(changes)
         try:
-            return script.call("train", self.data, **how)[1]
+            return script.call("train", self.data_for(changes), **how)[1]
         except main.Diverged as error:
             lost = {"diverged": str(error), "hyp": self.hyp(changes), "seed": seed}
             return lost | {"source_hash": script.source_hash}

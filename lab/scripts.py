@@ -1,5 +1,9 @@
 """Another version or an edited copy of main.py, loaded beside this one."""
 
+import argparse
+import contextlib
+import inspect
+import io
 import linecache
 import sys
 from pathlib import Path
@@ -33,6 +37,32 @@ class Script:
         self.path = path
         self.module: Any = main if path is None else load(Path(path), "the script")
         self.source_hash: str | None = self.module.source_hash()
+        self._text = Path(path).read_bytes() if path else b""
+
+    def keep_in(self, folder: Path) -> str:
+        """Copy its text there under its hash, since the file will be edited again."""
+        name = f"scripts/{self.source_hash}.py"
+        (folder / name).parent.mkdir(exist_ok=True)
+        main._write_whole(folder / name, self._text)
+        return name
+
+    def edited_settings(self, recipe: str) -> main.Hyp:
+        """Those of `hyp`, or of this recipe, that it gives other values than main.py does."""
+        edits: main.Hyp = {}
+        for its, ours in [
+            (self.module.hyp, main.hyp),
+            (self.module.RECIPES.get(recipe, {}), main.RECIPES.get(recipe, {})),
+        ]:
+            edits |= {key: its[key] for key in its if key in main.hyp and its[key] != ours.get(key)}
+        return edits
+
+    def read(self, args: argparse.Namespace) -> main.Data:
+        """The set as its own readers give it. Ours have said all that there is to say of it."""
+        labels = {"labels": args.labels} if getattr(args, "labels", None) else {}
+        if labels and "labels" not in inspect.signature(self.module.load_data).parameters:
+            raise main.BadInput(f"{self.path} is from before --labels")
+        with contextlib.redirect_stderr(io.StringIO()):
+            return self.call("load_data", args.data, args.image_size, **labels)
 
     def call(self, function: str, *args: Any, **options: Any) -> Any:
         if self.module is main:

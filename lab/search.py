@@ -16,18 +16,20 @@ from lab.seconds import Seconds
 Space = dict[str, dict[str, Any]]
 
 
-def parse_space(pairs: list[str]) -> Space:
+def parse_space(pairs: list[str], script: Any = main) -> Space:
     """KEY=LOW:HIGH, KEY=LOW:HIGH:log or KEY=A,B,C."""
     space: Space = {}
     for key, text in map(split_pair, pairs):
         if key == "validation":
             raise main.BadInput("validation decides what is scored; fix it with --set")
         if ":" not in text:
-            space[key] = {"choices": [parse_value(key, choice) for choice in text.split(",")]}
+            space[key] = {
+                "choices": [parse_value(key, choice, script) for choice in text.split(",")]
+            }
             continue
         low, high, *rest = text.split(":")
-        ends, log = [parse_value(key, end) for end in (low, high)], rest == ["log"]
-        ranged = type(ends[0]) in (int, float) and key not in main.CHOICES
+        ends, log = [parse_value(key, end, script) for end in (low, high)], rest == ["log"]
+        ranged = type(ends[0]) in (int, float) and key not in script.CHOICES
         if not ranged or ends[0] >= ends[1] or (rest and not (log and ends[0] > 0)):
             raise main.BadInput(f"write {key} as LOW:HIGH, LOW:HIGH:log (above 0) or A,B,C")
         space[key] = {"low": ends[0], "high": ends[1], "log": log}
@@ -66,7 +68,7 @@ def finalists(trials: list[FrozenTrial], count: int, front: bool) -> list[main.H
 
 
 def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
-    space, store = parse_space(args.space), runner.store
+    space, store = parse_space(args.space, runner.script({}).module), runner.store
     if not runner.hyp({})["validation"]:
         raise main.BadInput("a search never scores on the test set; set validation above 0")
     optuna.logging.set_verbosity(optuna.logging.ERROR)

@@ -11,9 +11,9 @@ FINEST = 0.0005  # a gap under 0.05 points is not worth planning runs for
 
 
 def mean_interval(scores: Sequence[float]) -> tuple[float, float, float]:
-    """The mean and its 95% interval."""
+    """The mean and its 95% interval, which stays within 0 and 1."""
     mean, reach = float(np.mean(scores)), stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)
-    return mean, mean - float(reach), mean + float(reach)
+    return mean, max(0.0, mean - float(reach)), min(1.0, mean + float(reach))
 
 
 def welch(a: Any, b: Any) -> tuple[Any, Any]:
@@ -38,6 +38,32 @@ def compare(a: Sequence[float], b: Sequence[float]) -> dict[str, Any]:
     if low <= 0 <= high:
         variance = float(np.var(a, ddof=1) + np.var(b, ddof=1))
         more = max(2, runs_needed(max(abs(difference), FINEST), variance) - min(len(a), len(b)))
+        verdict = f"can't tell, about {more} more runs of each would"
+    return {"difference": difference, "low": low, "high": high, "verdict": verdict}
+
+
+def paired_interval(a: Any, b: Any, arms: int = 1) -> tuple[Any, Any]:
+    """The interval of mean(b - a), along the last axis. Those of `arms` hold together at 95%."""
+    gaps = np.subtract(b, a)
+    t = stats.t.ppf(1 - 0.025 / arms, gaps.shape[-1] - 1)  # Bonferroni's share of the 5%
+    mean, reach = gaps.mean(-1), t * stats.sem(gaps, axis=-1)
+    return np.maximum(mean - reach, -1), np.minimum(mean + reach, 1)
+
+
+def paired(a: Sequence[float], b: Sequence[float], arms: int = 1) -> dict[str, Any]:
+    """Is b better than a, seed for seed? A seed's luck is on both sides, and so it cancels."""
+    gaps = np.subtract(b, a)
+    difference = float(gaps.mean())
+    if np.ptp(gaps) < 1e-12:  # equal gaps hide the noise, as a small test set may well give them
+        how = "the same score" if not gaps.any() else "the same gap"
+        verdict = f"can't tell, every seed gives {how}; use more runs, or score on more images"
+        return {"difference": difference, "low": -1.0, "high": 1.0, "verdict": verdict}
+    low, high = map(float, paired_interval(a, b, arms))
+    verdict = "better" if low > 0 else "worse"
+    if low <= 0 <= high:
+        z, power = stats.norm.ppf([1 - 0.025 / arms, 0.8])
+        pairs = (z + power) ** 2 * gaps.var(ddof=1) / max(abs(difference), FINEST) ** 2 + z**2 / 2
+        more = max(2, math.ceil(pairs) - len(gaps))
         verdict = f"can't tell, about {more} more runs of each would"
     return {"difference": difference, "low": low, "high": high, "verdict": verdict}
 
@@ -71,7 +97,7 @@ def exchange_rate(
     repeats = [(fit(rng.normal(log_error(x, *params), s), params)[0], s) for s in spreads]
     grid = np.geomspace(x.min(), x.max(), 50)
     curves = [1 - np.exp(log_error(grid, *p)) for p, _ in repeats]
-    low, high = np.quantile(curves, [0.025, 0.975], axis=0)
+    low, high = np.quantile(curves, [0.025, 0.975], axis=0).clip(0, 1)
     ends = np.quantile([needed(*r) for r in repeats], [0.025, 0.975], method="nearest")
 
     def shortfall(log_epochs: float) -> float:
@@ -87,7 +113,7 @@ def exchange_rate(
     answer = [float(e) if e < 1e6 else None for e in (best, *ends)]
     return {
         "grid": grid.tolist(),
-        "curve": (1 - np.exp(log_error(grid, *params))).tolist(),
+        "curve": (1 - np.exp(log_error(grid, *params))).clip(0, 1).tolist(),
         "low": low.tolist(),
         "high": high.tolist(),
         "needed": answer[0],  # None: out of reach

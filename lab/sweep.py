@@ -50,39 +50,63 @@ def versus(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
     return stats.compare(a["accuracies"], b["accuracies"])
 
 
+def by_seed(a: dict[str, Any], b: dict[str, Any], arms: int = 1) -> dict[str, Any]:
+    if a["diverged"] or b["diverged"]:
+        return versus(a, b)
+    return stats.paired(a["accuracies"], b["accuracies"], arms)
+
+
 def measure(runner: Runner, args: argparse.Namespace, settings: list[main.Hyp]) -> list[Any]:
     runs = runner.many("Runs", settings, range(args.seed, args.seed + args.runs))
     return [{"settings": s, **outcome(records)} for s, records in zip(settings, runs, strict=True)]
 
 
-def parse_side(words: list[str]) -> main.Hyp:
+def parse_side(words: list[str], shared: Any = main) -> main.Hyp:
     """KEY=VALUE pairs, and at most one FILE.py: an edited copy, whose keys they then are."""
     files = [word for word in words if word.endswith(".py")]
+    if len(files) > 1:
+        raise main.BadInput(f"one setting has one script; to compare it, give --arm {files[1]}")
     if not files:
-        return common.parse_settings(words)
+        return common.parse_settings(words, shared)
     path = files[0].removeprefix("script=")
     words = [word for word in words if word != files[0]]
     return {"script": path} | common.parse_settings(words, Script(path).module)
 
 
+def arms_of(args: argparse.Namespace) -> list[list[str]]:
+    return [args.a, *[args.b] * bool(args.b), *getattr(args, "arm", ())]
+
+
 def compare(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
-    settings = [parse_side(side) for side in (args.a, args.b)]
-    if len({runner.scored_images(side) for side in settings}) > 1:
-        way_out = "give validation to both, with --set"
-        raise main.BadInput(f"the two sides would be scored on different images; {way_out}")
+    first, *others = settings = [parse_side(arm, runner.script({}).module) for arm in arms_of(args)]
+    for side in settings:
+        runner.note_lost_edits(side)
+        if runner.scored_images(side) != runner.scored_images(first):
+            way_out = "give validation to both, with --set"
+            if runner.data_for(side) is not runner.data_for(first):
+                way_out = "a script reads the set otherwise, so change only what a run does with it"
+            raise main.BadInput(f"the two sides would be scored on different images; {way_out}")
     sides = measure(runner, args, settings)
-    return {"sides": sides, **versus(*sides)}
+    answer = {"sides": sides, **versus(*sides[:2])}
+    pairs = [by_seed(sides[0], side, len(others)) for side in sides[1:]]
+    for side, pair in zip(others, pairs, strict=True):
+        same_code = runner.script(side).source_hash == runner.script(first).source_hash
+        if same_code and runner.hyp(side) == runner.hyp(first):
+            verdict = "the two are identical, in code and settings"
+            pair.update(difference=0.0, low=0.0, high=0.0, verdict=verdict)
+    return answer | ({"paired": pairs} if len(pairs) > 1 or "low" in pairs[0] else {})
 
 
 def ablate(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     h = runner.hyp({})
-    on = [name for name, off in TRICKS.items() if h[key := next(iter(off))] != off[key]]
+    switches = {name: next(iter(off.items())) for name, off in TRICKS.items()}
+    on = [name for name, (key, off) in switches.items() if h.get(key, off) != off]
     if idle := [name for name in args.tricks or () if name not in on]:
         raise main.BadInput(f"{idle[0]} is not a trick in use; choose from {', '.join(on)}")
     names = args.tricks or on
     base, *rest = measure(runner, args, [{}, *(TRICKS[name] for name in names)])
     rows = [{"trick": n, **off, **versus(off, base)} for n, off in zip(names, rest, strict=True)]
-    return {"base": base, "tricks": rows}
+    return {"base": base, "tricks": rows, "paired": [by_seed(off, base) for off in rest]}
 
 
 def exchange(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
@@ -110,16 +134,17 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     def command(function: Any, text: str) -> Any:
         sub = commands.add_parser(function.__name__, help=text, description=text)
-        common.add_run_options(sub)
-        sub.set_defaults(function=function, a=[], b=[], space=[])
+        common.add_run_options(sub, scripts=True)
+        sub.set_defaults(function=function, a=[], b=[], arm=[], space=[])
         sub.add_argument("--runs", type=runs, default=5, help="seeds a setting")
         common.add_study_options(sub)
         return sub.add_argument
 
-    add = command(compare, "Is the second setting better than the first?")
+    add = command(compare, "Are the other settings better than the first?")
     side = "KEY=VALUE|FILE.py"  # the file is an edited copy of main.py
     add("--a", nargs="+", default=[], metavar=side, help="the first; by default, as --set")
-    add("--b", nargs="+", required=True, metavar=side, help="the second")
+    add("--b", nargs="+", default=[], metavar=side, help="the second")
+    add("--arm", nargs="+", action="append", metavar=side, help="one more; give it for each")
     add = command(ablate, "What is each trick worth?")
     add("--tricks", nargs="+", metavar="NAME", help="by default, all that are on")
     add = command(exchange, "What does an epoch buy?")
@@ -134,12 +159,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     trade = "trade accuracy against FLOPs, or seconds: measured on CUDA, else an A100's, estimated"
     add("--front", nargs="?", const=True, default=False, choices=["seconds"], help=trade)
     add("--finalists", type=common.at_least(1), default=3)
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if args.command == "compare" and not (args.b or args.arm):
+        parser.error("compare needs --b")
+    if list(sys.argv if argv is None else argv).count("--b") > 1:
+        main.say("Only the last --b counts; give further settings as --arm.")
+    return args
 
 
 def save(runner: Runner, args: argparse.Namespace, answer: dict[str, Any]) -> Path:
     name = [runner.key({}, args.seed), args.a, args.b, args.space]
     name += [getattr(args, key, None) for key in ("tricks", "sampler", "front", "target")]
+    name += getattr(args, "arm", ())
     if "seconds_label" in answer:
         name.append(answer["seconds_label"])
     # The name is made as it always was, so that old answers are found. The question has the rest.
@@ -153,17 +184,22 @@ def save(runner: Runner, args: argparse.Namespace, answer: dict[str, Any]) -> Pa
 
 def sweep(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    base = {"validation": 0.1} | common.parse_settings(args.set)
-    for side in (args.a, args.b):  # a misspelt key stops us before any loading
-        parse_side(side)
-    parse_space(args.space)
+    base: main.Hyp = {"validation": 0.1} | parse_side(args.set)
+    shared = Script(base.get("script")).module
+    for arm in arms_of(args):  # a misspelt key stops us before any loading
+        parse_side(arm, shared)
+    parse_space(args.space, shared)
     with database_errors():
         runner = Runner(args, base)
+        runner.note_lost_edits(base)
         answer = args.function(runner, args)
+    answer |= {"scripts": runner.kept} if runner.kept else {}
     rows, conclusion = tables.TABLES[args.command](answer)
     setting = f"{runner.data.name}, {common.describe(base)}, {runner.precision}, {args.runs} seeds"
     path = save(runner, args, {"setting": setting, **answer, "notes": runner.notes})
-    print(setting, common.as_text(rows), conclusion, *runner.notes, f"Saved as {path}", sep="\n")
+    kept = [f"{script} is kept as {args.out / name}" for script, name in runner.kept.items()]
+    print(setting, common.as_text(rows), conclusion, *runner.notes, *kept, sep="\n")
+    print(f"Saved as {path}")
 
 
 if __name__ == "__main__":

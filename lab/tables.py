@@ -32,14 +32,27 @@ def outcomes(rows: list[dict[str, Any]]) -> list[list[str]]:
 
 
 def compare(answer: dict[str, Any]) -> Table:
-    points = f"{gap(answer)} points: " if gap(answer) else ""
-    return outcomes(answer["sides"]), f"The second against the first: {points}{answer['verdict']}."
+    results, lines = answer.get("paired", [answer]), []  # an old answer is not paired
+    for side, result in zip(answer["sides"][1:], results, strict=True):
+        name = describe(side["settings"]) if len(results) > 1 else "The second"
+        how = ", seed for seed" * ("paired" in answer)
+        points = f"{gap(result)} points: " if gap(result) else ""
+        lines.append(f"{name} against the first{how}: {points}{result['verdict']}.")
+    if len(results) > 1:
+        lines.append(f"These {len(results)} intervals are widened, to hold together at 95%.")
+    return outcomes(answer["sides"]), "\n".join(lines)
+
+
+def tricks(answer: dict[str, Any]) -> list[dict[str, Any]]:
+    """An ablation's rows, with their paired figures if it has those."""
+    pairs = answer.get("paired", answer["tricks"])
+    return [row | pair for row, pair in zip(answer["tricks"], pairs, strict=True)]
 
 
 def ablate(answer: dict[str, Any]) -> Table:
     base = answer["base"]
     rows = [["trick", "worth in points (95% interval)", "FLOPs it adds", "with it, the run is"]]
-    for row in sorted(answer["tricks"], key=lambda row: -row.get("difference", 1)):
+    for row in sorted(tricks(answer), key=lambda row: -row.get("difference", 1)):
         added = f"{base['flops'] / row['flops'] - 1:+.1%}" if row["flops"] and base["flops"] else ""
         rows.append([row["trick"], gap(row), added, row["verdict"]])
     return rows, f"With every trick: {accuracy(base)} for {pflop(base)} PFLOP."
@@ -71,7 +84,8 @@ def search(answer: dict[str, Any]) -> Table:
 
 
 def prune(answer: dict[str, Any]) -> Table:
-    verdict = f"{gap(answer)} points: {answer['verdict']}"
+    (result,) = answer.get("paired", [answer])
+    verdict = f"{gap(result)} points: {result['verdict']}"
     return outcomes(answer["sides"]), f"By difficulty against at random: {verdict}."
 
 

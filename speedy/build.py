@@ -28,9 +28,12 @@ PARTS = [
     [
         *_in("speedy/data", "__init__ errors progress splits selection arrays split_names files"),
         "speedy_formats/_npy.py",  # a lone main.py needs it, and that package cannot import us
-        *_in("speedy/data", "cifar npz pictures folders readers download load"),
-        *_in("speedy/training", "__init__ checks device hooks records checkpoints prediction"),
-        *_in("speedy/training", "train scoring battery"),
+        *_in("speedy/data", "cifar npz pictures folders formats old_readings readings readers"),
+        *_in("speedy/data", "download load"),
+        *_in(
+            "speedy/training", "__init__ checks device pieces hooks records checkpoints prediction"
+        ),
+        *_in("speedy/training", "train battery labelling scoring"),
         *_in("speedy", "released command"),
     ],
 ]

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from speedy.data.errors import BadInput, Diverged
 from speedy.recipe.settings import RECIPES, Hyp, hyp
-from speedy.speed.basics import say
+from speedy.speed.basics import _escaped, say
 from speedy.speed.swaps import _swapped
 from speedy.training.battery import battery
 from speedy.training.checks import flag, settings
@@ -56,6 +56,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # -1e-3 and -1,1 are values, not flags
     add, defaults = parser.add_argument, train.__kwdefaults__ or {}
     add("--data", metavar="PATH", help="a folder or file, cifar100 or demo; by default, CIFAR-10")
+    add("--labels", metavar="NAME", help="the column or array that holds the labels, or folders")
     add("--image-size", type=int, default=0, metavar="N", help="resize the images to N x N")
     add("--recipe", default="speedy", choices=RECIPES, help="a set of overrides of the settings")
     add("--runs", type=int, default=1, metavar="N", help="train N times, on seeds S, S+1, ...")
@@ -70,7 +71,7 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     add("--save", type=Path, metavar="FILE", help="write a checkpoint (one a seed with --runs)")
     add("--start-from", type=Path, metavar="FILE", help="fine-tune a checkpoint, by its settings")
     add("--load", type=Path, metavar="FILE", help="score a checkpoint on --data; no training")
-    add("--predict", type=Path, nargs="+", metavar="IMAGE", help="label files with --load's model")
+    add("--predict", type=Path, nargs="+", metavar="PATH", help="label files or folders by --load")
     add = parser.add_argument_group("settings, with the defaults of speedy").add_argument
     commented = re.findall(r'^    "(\w+)": .*  # (.*)', "".join(source_lines()), re.MULTILINE)
     reasons = dict(reversed(commented))  # a key's first comment is in `hyp`; a recipe's come later
@@ -93,8 +94,10 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Hyp]:
     for key, needed in (("resume", "out"), ("predict", "load")):
         if getattr(args, key) and not getattr(args, needed):
             parser.error(f"{flag(key)} needs {flag(needed)}")
-    if args.load and (overrides or args.save or args.out or args.start_from):
-        parser.error("--load takes no settings, --save or --out; to train on, use --start-from")
+    if args.load and (overrides or args.save or args.resume or args.start_from):
+        parser.error("--load takes no settings, --save or --resume; to train on, use --start-from")
+    if args.predict and args.out:
+        parser.error("--predict takes no --out; redirect what it prints")
     if args.resume and args.start_from:
         parser.error("--resume cannot tell one checkpoint from another; leave it out")
     return args, overrides
@@ -134,7 +137,7 @@ def exit_status(command: Callable[[], None]) -> int:
         say("\nInterrupted. The runs that had finished are kept, if there is an --out.")
         return 130
     except (BadInput, Diverged, OSError) as error:
-        say(f"error: {error}")
+        say(f"error: {_escaped(error)}")
         return 2 if isinstance(error, BadInput) else 1
     except (RuntimeError, MemoryError) as error:
         if not re.search("(?i)out of memory|allocate|MemoryError", repr(error)):

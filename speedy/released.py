@@ -17,6 +17,7 @@ from speedy.data.split_names import choose_splits
 from speedy.data.splits import _hold_out_rows, _keys, _order
 from speedy.recipe.data import Data
 from speedy.recipe.settings import Hyp
+from speedy.speed.basics import say
 from speedy.training.battery import _finished
 
 
@@ -42,8 +43,11 @@ def list_pictures(files: Files) -> tuple[dict[PurePath, tuple[int, int]], set[Pu
 
 def sort_into_classes(pictures: Collection[PurePath], path: Path) -> list[dict[PurePath, str]]:
     """For the training split and any test split, each file's class."""
-    if not (found := _labelled_folders(pictures, path)):
+    found, _, note = _labelled_folders(pictures, path)
+    if not found:
         raise _no_classes(path)
+    if note:
+        say(note)
     return [found[split] for split in choose_splits(path, found)]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 from numpy.lib import format as npy
@@ -19,7 +20,8 @@ class _Array(NamedTuple):
 def _npy(opener: Callable[[], IO[bytes]]) -> _Array:
     def load() -> Any:
         with opener() as file:
-            return npy.read_array(file, allow_pickle=False)
+            # Given more than `read`, NumPy asks for a descriptor, which a tar's member lacks.
+            return npy.read_array(SimpleNamespace(read=file.read), allow_pickle=False)
 
     with opener() as file:
         old = npy.read_magic(file) == (1, 0)

@@ -1,11 +1,11 @@
 """Map-style datasets of (image, label), such as torchvision's."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageOps
 
 from speedy_formats.found import Array, Found, Row
 
@@ -17,22 +17,23 @@ def _pair(dataset: Any, row: int) -> tuple[Any, Any]:
     return item[0], item[1]
 
 
-def _image(dataset: Any, row: int) -> Any:
-    return _pair(dataset, row)[0]
-
-
-def _labels(dataset: Any) -> Any:
-    return np.array([np.asarray(_pair(dataset, row)[1]) for row in range(len(dataset))])
-
-
-def _stacked(dataset: Any, first: Any) -> Any:
-    images = np.empty((len(dataset), *first.shape), first.dtype)
+def _stacked(dataset: Any, first: tuple[Any, Any]) -> tuple[Any, Any]:
+    """Its images and labels. Each item is asked for once, as another asking may give another."""
+    shape, labels = np.shape(first[0]), []
+    images = np.empty((len(dataset), *shape), np.asarray(first[0]).dtype)
     for row in range(len(dataset)):
-        image = np.asarray(_image(dataset, row))
-        if image.shape != first.shape:
-            raise ValueError(f"its images have shapes {first.shape} and {image.shape}; resize them")
-        images[row] = image
-    return images
+        image, label = _pair(dataset, row) if row else first
+        if np.shape(image) != shape:
+            raise ValueError(f"its images have shapes {shape} and {np.shape(image)}; resize them")
+        images[row] = np.asarray(image)
+        labels.append(np.asarray(label).copy())
+    return images, np.array(labels)
+
+
+def _arrays(dataset: Any, first: tuple[Any, Any]) -> tuple[Array, Array]:
+    both, image = functools.cache(lambda: _stacked(dataset, first)), np.asarray(first[0])
+    images = Array((len(dataset), *image.shape), image.itemsize, lambda: both()[0])
+    return images, Array((len(dataset),), 8, lambda: both()[1])
 
 
 def _classes(dataset: Any) -> list[str]:
@@ -44,8 +45,13 @@ def _classes(dataset: Any) -> list[str]:
     return [str(name) for name in getattr(dataset, "classes", ())]
 
 
-def read_datasets(datasets: Sequence[Any], most: int) -> Found:
-    """One to train on and perhaps one to test on. Images are PIL's, tensors or arrays."""
+def read_datasets(
+    datasets: Sequence[Any], most: int, keep: Callable[[Any], Any] = ImageOps.exif_transpose
+) -> Found:
+    """One to train on and perhaps one to test on. Images are PIL's, tensors or arrays.
+
+    PIL's wait in memory until they are decoded, as the copies that `keep` makes.
+    """
     if not all(hasattr(dataset, "__len__") and len(dataset) for dataset in datasets):
         raise ValueError("it is empty, or has no length")
     if sum(map(len, datasets)) > most:
@@ -55,16 +61,14 @@ def read_datasets(datasets: Sequence[Any], most: int) -> Found:
         raise ValueError("the two have different classes, so their labels do not mean the same")
     arrays, rows = {}, []
     for split, dataset in splits.items():
-        first = _image(dataset, 0)
-        if isinstance(first, Image.Image):
-            for row, label in enumerate(_labels(dataset).tolist()):
-                image = functools.partial(_image, dataset, row)
-                rows.append(Row(f"{split} item {row}", image, label, split))
-        else:
-            first = np.asarray(first)
-            load = functools.partial(_stacked, dataset, first)
-            arrays[f"x_{split}"] = Array((len(dataset), *first.shape), first.itemsize, load)
-            arrays[f"y_{split}"] = Array((len(dataset),), 8, functools.partial(_labels, dataset))
+        first = _pair(dataset, 0)
+        if not isinstance(first[0], Image.Image):
+            arrays[f"x_{split}"], arrays[f"y_{split}"] = _arrays(dataset, first)
+            continue
+        for row in range(len(dataset)):
+            image, label = _pair(dataset, row) if row else first
+            label = np.asarray(label).tolist()
+            rows.append(Row(f"{split} item {row}", keep(image).copy, label, split))
     if arrays and rows:
         raise ValueError("one gives PIL images and the other tensors; give both one transform")
     return Found(arrays, rows, classes)

@@ -35,6 +35,7 @@ def read(name: str, opener: Opener) -> dict[str, Array]:
     with _unzipped(opener) as file:
         shape, dtype = _header(file)
     length = math.prod(shape) * dtype.itemsize
+    qmnist = shape[1:] == (8,) and dtype.itemsize == 4  # the class, and seven facts of its writer
 
     def load() -> Any:
         with naming(name), _unzipped(opener) as file:
@@ -42,9 +43,12 @@ def read(name: str, opener: Opener) -> dict[str, Array]:
             raw = file.read(length)
             if len(raw) < length or file.read(1):
                 raise ValueError("its length is not that which its header gives")
-        return np.frombuffer(raw, dtype).reshape(shape)
+        array = np.frombuffer(raw, dtype).reshape(shape)
+        return array[:, 0] if qmnist else array
 
     # torchvision keeps each file both zipped and not, and Kaggle also in a folder of its own name.
     # Such copies get one name here, so only one is read.
-    parts = [re.sub(r"(?i).idx\d.ubyte(\.gz)?$", "", part) for part in name.split("/")]
-    return {"/".join(dict.fromkeys(parts)): Array(shape, dtype.itemsize, load)}
+    parts = [re.sub(r"(?i).idx\d.(ubyte|int)(\.gz)?$", "", part) for part in name.split("/")]
+    return {
+        "/".join(dict.fromkeys(parts)): Array(shape[:1] if qmnist else shape, dtype.itemsize, load)
+    }

@@ -8,8 +8,18 @@ import numpy as np
 from speedy_formats.found import Array, Opener, library, naming
 
 
-def read(name: str, opener: Opener) -> dict[str, Array]:
+def is_like_svhn(name: str, opener: Opener) -> bool:
+    """SVHN's labels are from 1 to 10, and 10 is the digit 0."""
+    if not name.endswith("_32x32.mat"):
+        return False
+    with naming(name), opener() as file:
+        labels = library("scipy.io").loadmat(file, variable_names=["y"]).get("y", [0])
+    return bool(np.isin(labels, range(1, 11)).all())
+
+
+def read(name: str, opener: Opener, ten_is_zero: bool | None = None) -> dict[str, Array]:
     io = library("scipy.io")
+    ten_is_zero = is_like_svhn(name, opener) if ten_is_zero is None else ten_is_zero
     with opener() as file:
         variables = {key: (shape, kind) for key, shape, kind in io.whosmat(file)}
     counts = {max(shape) for shape, _ in variables.values() if len(shape) == 2 and 1 in shape}
@@ -23,7 +33,7 @@ def read(name: str, opener: Opener) -> dict[str, Array]:
     def load(key: str) -> Any:
         with naming(name), opener() as file:
             array = io.loadmat(file, variable_names=[key])[key]
-        if key == "y" and name.endswith("_32x32.mat"):  # SVHN writes the digit 0 as 10
+        if key == "y" and ten_is_zero:
             array = np.where(array == 10, 0, array)
         return array.transpose(axes(array.shape))
 

@@ -2,14 +2,19 @@
 
 import functools
 import io
+import itertools
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from speedy_formats.found import Found, Opener, Row, library, naming
+from speedy_formats import _columns
+from speedy_formats._columns import Column
+from speedy_formats.found import USUAL, Found, Opener, Refusal, Request, Row, library, naming
 
-LABELS = ("label", "labels", "fine_label", "class", "target", "category")  # the first that is there
+LABELS = ("label", "labels", "fine_label", "class", "target", "category")  # bdd57f2 took the first
+_NUMBERED = r"(?i)([-_/.]?\d+(-of-\d+)?(-[0-9a-f]{16})?)?\.parquet$"
+_PART = r"(?i)[-_/.]?(?<![a-z])(part|shard|chunk)[-_.]?\d[^/]*$|\.(snappy|gz|zstd)(?=\.)"  # Spark's
 
 
 class _Images:
@@ -43,8 +48,7 @@ class _Images:
         return io.BytesIO(content)
 
 
-def _columns(schema: Any) -> tuple[str, str | None, list[str]]:
-    """The images' column, the labels' if there is one, and the class names if they are given."""
+def _image_column(schema: Any) -> str:
     encoded = re.compile(r"^(large_)?binary|^struct<.*\bbytes: ")
     images = [field.name for field in schema if encoded.search(str(field.type))]
     images = [name for name in images if name.lower() in ("image", "img")] or images
@@ -52,43 +56,110 @@ def _columns(schema: Any) -> tuple[str, str | None, list[str]]:
         raise ValueError(
             f"it needs one column of images, or one called image, among {schema.names}"
         )
+    return images[0]
+
+
+def _simple_columns(file: Any) -> list[Column]:
+    """Those of numbers, truths or text, with any class names that Hugging Face left."""
+    schema = file.schema_arrow
     described = json.loads((schema.metadata or {}).get(b"huggingface", "{}"))
     features = described.get("info", {}).get("features", {})
-    named = {key: value["names"] for key, value in features.items() if "names" in value}
-    labels = [name for usual in LABELS for name in schema.names if name.lower() == usual][:1]
-    others = [name for name in schema.names if name != images[0]]
-    labels = labels or list(named) or (others if len(others) == 1 and "id" not in others[0] else [])
-    if len(labels) > 1:
-        raise ValueError(f"any of {labels} may be the labels; call one of them label")
-    return images[0], *((labels[0], named.get(labels[0], [])) if labels else (None, []))
+    columns = []
+    for number, field in enumerate(schema, 1):
+        if not re.search("binary|^struct|list<|^map", str(field.type)):
+            values = file.read([field.name]).column(0).to_pylist()
+            names = features.get(field.name, {}).get("names", ())
+            columns.append(Column(field.name, number, values, names))
+    return columns
 
 
-def read(files: dict[str, Opener], most: int) -> Found:
+def _as_released(columns: list[Column]) -> list[Column]:
+    usual = [column for name in LABELS for column in columns if column.heading.lower() == name]
+    named = [column for column in columns if column.classes]
+    return usual[:1] or named or (columns if len(columns) == 1 else [])
+
+
+def _label_column(columns: list[Column], request: Request) -> Column | None:
+    if request.as_released:
+        found = _as_released(columns)
+    elif request.labels:
+        found = _columns.chosen(columns, request.labels)
+    else:  # a test split that keeps its labels secret has the column, with nothing in it
+        secret = [column for column in columns if column.is_plain and not column.distinct]
+        no_ids = [c for c in columns if c.is_headed or not re.search("(?i)(^|_)id$", c.heading)]
+        found = secret[:1] or _columns.candidates(no_ids)
+    return _columns.the_one(found) if found else None
+
+
+def _refuse_missing_shards(names: list[str]) -> None:
+    there: dict[tuple[str, str], set[int]] = {}
+    for name in names:
+        if match := re.search(r"(.*?)(\d+)-of-(\d+)", name):
+            there.setdefault((match[1], match[3]), set()).add(int(match[2]))
+    for (start, total), numbers in there.items():
+        first = int(int(total) in numbers)  # some count from 1
+        missing = (n for n in range(first, first + int(total)) if n not in numbers)
+        if shown := [f"{start}{n:0{len(total)}}-of-{total}" for n in itertools.islice(missing, 5)]:
+            problem = f"it lacks {int(total) - len(numbers):,} shards, as {', '.join(shown)}"
+            raise Refusal(f"{problem}; fetch them, or take the '-of-' out of the others' names")
+
+
+def _rows(name: str, images: _Images, column: Column, splits: Sequence[str]) -> list[Row]:
+    # Beside class names, or all alone, -1 is how Hugging Face says that there is no label.
+    missing = (None, -1) if column.classes or column.distinct == {-1} else (None,)
+    kept = [row for row, label in enumerate(column.values) if label not in missing]
+    kept = [row for row in kept if splits[row] != _columns.UNUSED]
+    rows = []
+    for row in kept:
+        image = functools.partial(images.open, row, row == kept[-1])
+        rows.append(Row(f"{name}, row {row}", image, column.values[row], splits[row]))
+    return rows
+
+
+def read(files: dict[str, Opener], most: int, request: Request = USUAL) -> Found:
     parquet = library("pyarrow.parquet")
     rows: list[Row] = []
-    notes, names, count = [], set(), 0
+    used: dict[str, Column] = {}
+    notes, count, columns = [], 0, []
     for name, opener in files.items():
         with naming(name), opener() as stream:
             file = parquet.ParquetFile(stream)
-            image_column, label_column, classes = _columns(file.schema_arrow)
-            count += file.metadata.num_rows
+            images = _Images(opener, _image_column(file.schema_arrow))
+            count += (length := file.metadata.num_rows)
             if count > most:
                 raise ValueError(f"the set has too many images; use at most {most:,}")
-            labels = file.read([label_column]).column(0).to_pylist() if label_column else []
-        # Beside class names, or all alone, -1 is how Hugging Face says that there is no label.
-        missing = (None, -1) if classes or all(label == -1 for label in labels) else (None,)
-        kept = [row for row, label in enumerate(labels) if label not in missing]
-        if left := file.metadata.num_rows - len(kept):
-            notes.append(f"{name}: {left:,} images have no label, and are not used.")
-        if kept and classes:
-            names.add(tuple(classes))
-        images = _Images(opener, image_column)
-        split = re.sub(r"(?i)([-_/.]?\d+(-of-\d+)?(-[0-9a-f]{16})?)?\.parquet$", "", name)
-        for row in kept:
-            image = functools.partial(images.open, row, row == kept[-1])
-            rows.append(Row(f"{name}, row {row}", image, labels[row], split))
+            columns = _simple_columns(file)
+            kinds: Sequence[str | None] = [None] * length
+            split = re.sub(_NUMBERED, "", name)
+            if not request.as_released:
+                split = re.sub(_NUMBERED, "", re.sub(_PART, "", name))
+                splits = _columns.splits_of(columns, request.split_of, request.labels)
+                columns, kinds = splits.others, splits.kinds or kinds
+                notes += [f"{name}: {note}." for note in splits.notes]
+            column = _label_column(columns, request) if length else None
+        own = _rows(name, images, column, [kind or split for kind in kinds]) if column else []
+        if left := length - len(own):
+            notes.append(f"{name}: {left:,} images have no label or split, and are not used.")
+        if column and own:
+            used[name] = column
+        rows += own
+    if request.labels and not rows:
+        raise _columns.no_such_column(request.labels, columns)
     if not rows:
         raise ValueError("no image has a label; it needs a column called label")
-    if len(names) > 1:
+    return _checked(Found(rows=rows, notes=notes), used, request)
+
+
+def _checked(found: Found, used: dict[str, Column], request: Request) -> Found:
+    """`used` has the column that was taken from each file. They must make one whole set."""
+    classes = {tuple(column.classes) for column in used.values() if column.classes}
+    if len(classes) > 1:
         raise ValueError("its files have different classes, so it is several sets; give --data one")
-    return Found(rows=rows, classes=names.pop() if names else (), notes=notes)
+    first = next(iter(used.values()))
+    source = f"the column {first.heading!r}"
+    if not request.as_released:
+        if not (request.labels or first.is_headed):
+            _columns.refuse_captions(source, [row.label for row in found.rows])
+        if not request.lone_file:
+            _refuse_missing_shards(list(used))
+    return found._replace(classes=classes.pop() if classes else (), source=source)

@@ -1,20 +1,21 @@
-"""A table of labels beside loose images, as Kaggle and Tiny ImageNet have it.
+"""Tables of labels as release bdd57f2 read them, guesses and all. labelling.py is today's reader.
 
-Tables have no fixed form, so one is recognised by the images that it names.
+The runs that it stored are resumed and scored by this, and programs may call it: do not mend it.
 """
 
 import csv
 import functools
 import io
 import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import PurePath
 
-from speedy_formats.found import Found, Opener, Row, library, naming
+from speedy_formats._pictures import Pictures, whole
+from speedy_formats._sheet import LARGEST as LARGEST
+from speedy_formats._sheet import text_of
+from speedy_formats.found import Found, Opener, Row, SplitOf, naming
 
-SplitOf = Callable[[str], str | None]  # main.py's: "train", "test", "val" or None for a path
 Line = tuple[int, list[str]]  # its number and its cells
 
 # Headings, in lower case and with letters alone. The first that a table has is taken.
@@ -24,58 +25,6 @@ SPLITS = ["split", "set", "dataset", "subset", "partition", "usage"]
 COUNTERS = ["", "unnamed", "index", "no", "row"]  # a spreadsheet's or pandas' own numbering
 MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
 NO_LABELS = re.compile("(?i)submission|readme|licen[cs]e|boxes")  # though they may name pictures
-LARGEST = 2**29  # bytes: a hundred for each image of the largest set
-
-
-def _whole(text: str) -> str:
-    """A spreadsheet writes 007 as 7, and 7 as 7.0 or 7,00."""
-    match = re.fullmatch(r"\+?(-?)0*(\d+)([.,]0+)?", text)
-    return match[1] + match[2] if match else text
-
-
-def _folded(name: str) -> str:
-    """File systems differ in case, and in how they spell accents."""
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-class Pictures:
-    """Finds the picture that a cell names, with its folder and suffix or without."""
-
-    def __init__(self, files: dict[PurePath, Opener], root: PurePath, split_of: SplitOf) -> None:
-        self.files, self.root, self.split_of = files, root, split_of
-        self.suffixes = {file.suffix.lower() for file in files} | {".png", ".jpg", ".jpeg"}
-        self.by_name: dict[str, list[PurePath]] = defaultdict(list)
-        self.split: dict[PurePath, str] = {}
-        for file in files:
-            self.by_name[_whole(_folded(file.stem))].append(file)
-            self.split[file] = split_of("/".join(file.parts[len(root.parts) : -1])) or "train"
-        self.splits = set(self.split.values())
-        # If names repeat from split to split, a bare name cannot be looked for in them all.
-        self.repeated = any(
-            len({self.split[file] for file in same}) > 1 for same in self.by_name.values()
-        )
-
-    def named(self, cell: str) -> list[PurePath]:
-        *folders, name = _folded(cell).replace("\\", "/").split("/")
-        stem, dot, suffix = name.rpartition(".")
-        found = self.by_name.get(_whole(stem if dot + suffix in self.suffixes else name), [])
-        for depth, folder in enumerate(reversed(folders)) if len(found) > 1 else ():
-            above = {file: [_folded(part) for part in file.parts[-2::-1]] for file in found}
-            found = [file for file in found if above[file][depth : depth + 1] == [folder]] or found
-        return found
-
-    def find(self, cell: str, split: str | None, table: PurePath) -> PurePath | None:
-        found = self.named(cell)
-        if not (len(found) == 1 and re.search(r"[/\\]", cell)):
-            usual = "train" if self.repeated and "train" in self.splits else None
-            wanted = split if split in self.splits else usual
-            found = [file for file in found if wanted in (None, self.split[file])]
-        if len(found) > 1:
-            found = [file for file in found if file.is_relative_to(table.parent)] or found
-            found = [file for file in found if cell.endswith(file.name)] or found
-        if len(found) > 1:
-            raise ValueError(f"{cell!r} may be {found[0]} or {found[1]}; give its folder too")
-        return found[0] if found else None
 
 
 def _lines(text: str, delimiter: str) -> Iterator[Line]:
@@ -153,27 +102,17 @@ class Table:
             column = others[0]
         if column is not None or not others:
             return [_cell(cells, column) for _, cells in self.lines]
-        marks = [[_whole(_cell(cells, c)) for c in others] for _, cells in self.lines]
+        marks = [[whole(_cell(cells, c)) for c in others] for _, cells in self.lines]
         if all(sorted(row) == ["0"] * (len(row) - 1) + ["1"] for row in marks):  # one-hot
             return [self.headings[others[row.index("1")]] for row in marks]
         choices = ", ".join(self.headings[column] for column in others)
         raise ValueError(f"any of {choices} may be the labels; call one of them label")
 
 
-def _text(opener: Opener) -> str:
-    with opener() as file:
-        raw = file.read(LARGEST + 1)
-    if len(raw) > LARGEST:
-        raise ValueError("it is too large for a table of labels")
-    encodings = ["utf_8", "utf_16", "cp1252"]  # those in which spreadsheets save
-    readings = library("charset_normalizer").from_bytes(raw, cp_isolation=encodings, threshold=1)
-    return str(readings.best() or "")
-
-
 def _tidied(rows: list[Row]) -> list[Row]:
     """One spelling for each class. Where two may be a slip, that is refused and not guessed."""
     spellings: dict[str, str] = {}
-    tidy = functools.cache(lambda label: _whole(" ".join(label.split())))
+    tidy = functools.cache(lambda label: whole(" ".join(label.split())))
     for label in sorted({tidy(row.label) for row in rows}):
         other = spellings.setdefault(label.casefold(), label)
         if other != label and len(label) > 1:  # a and A are two classes of letters
@@ -195,7 +134,7 @@ def _add_rows(
             continue
         row = Row(file, pictures.files[file], label, split or pictures.split[file])
         earlier = rows.setdefault(file, row)
-        if _whole(str(earlier.label)) != _whole(label):
+        if whole(str(earlier.label)) != whole(label):
             raise ValueError(f"line {number} labels {file.name} {label!r}, after {earlier.label!r}")
         if earlier.split == "train":  # what any line holds out does not train
             rows[file] = row
@@ -209,7 +148,7 @@ def read_tables(
     pictures, tables = Pictures(loose, root, split_of), {}
     for path, opener in files.items():
         with naming(path):
-            if not NO_LABELS.search(path.name) and (lines := _parse(_text(opener), pictures)):
+            if not NO_LABELS.search(path.name) and (lines := _parse(text_of(opener), pictures)):
                 tables[path] = Table(lines, pictures)
     # Beside a table with a column headed as labels, one without has only other facts.
     headed = {path: table for path, table in tables.items() if table.headed_labels is not None}

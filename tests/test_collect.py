@@ -1,12 +1,16 @@
 import contextlib
+import csv
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import main
 from lab import collect, prune, report, store
 from lab.scores import image_scores
+from tests.datasets import arrays, write_folders
 from tests.helpers import one_line
 
 
@@ -137,3 +141,28 @@ def test_pruning_keeps_the_right_end_and_as_many_at_random(words, tmp_path, monk
     report.report([str(tmp_path)])
     page = (tmp_path / "report.html").read_text()
     assert "By difficulty against at random" in page and "Left out" not in page
+
+
+@pytest.mark.parametrize("split", ["", "train"])
+def test_the_suspects_are_named_by_their_files(tmp_path, split):
+    x, y = arrays(40, (12, 12, 3), 2)
+    write_folders(tmp_path / "set" / split, x, y, names := ["=1+1", 'é, "b"'])
+    if split:
+        write_folders(tmp_path / "set/test", x[:4], y[:4], names)
+    data = main.load_data(tmp_path / "set")
+    for paths, images in ((data.train_paths, data[0]), (data.test_paths, data[2])):
+        assert torch.stack([main.read_picture(path, (3, 12, 12)) for path in paths]).equal(images)
+    where = ["--data", str(tmp_path / "set"), "--out", str(tmp_path), "--runs", "2"]
+    collect.collect([*where, "--set", "width=4", "batch_size=8", "epochs=1", "validation=0.2"])
+    (table,) = tmp_path.glob("collect-*/suspects-0-1.csv")
+    with table.open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    suspicion = np.load(table.with_name("scores-0-1.npz"))["suspicion"]
+    paths = np.load(table.with_name("set.npz"))["train_paths"]
+    assert [row["path"] for row in rows] == [
+        paths[i] for i in np.argsort(-suspicion) if suspicion[i] > 0
+    ]
+    assert rows and table.read_bytes().startswith(b"\xef\xbb\xbf")
+    shown = {"=1+1": "'=1+1", names[1]: names[1]}
+    for row in rows:
+        assert row["label"] == shown[Path(row["path"]).parent.name] != row["rival"]

@@ -13,7 +13,9 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from email.utils import formatdate
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -37,6 +39,18 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.server.asked.append((self.path, start))
         if isinstance(act, int):
             return self.send_error(act)
+        if act.startswith("busy"):
+            self.send_response(429)
+            self.send_header("Retry-After", act.removeprefix("busy "))
+            return self.end_headers()
+        if act in ("earlier", "later", "short"):  # other bytes than were asked for
+            start += {"earlier": -1000, "later": 1000, "short": 0}[act]
+            part = body[start : start + 30_000 if act == "short" else None]
+            self.send_response(206)
+            self.send_header("Content-Range", f"bytes {start}-{start + len(part) - 1}/{len(body)}")
+            self.send_header("Content-Length", len(part))
+            self.end_headers()
+            return self.wfile.write(part)
         if act == "silent":
             return time.sleep(1)
         time.sleep(10 * main.TIMEOUT * (act == "long stall"))  # as a minute is to the real one
@@ -96,6 +110,9 @@ def server(tmp_path, monkeypatch):
         (["cut", "long stall"], [0, 20_000, 20_000, 20_000]),
         (["cut", "corrupt", "whole"], [0, 20_000, 0]),
         ([404, "whole"], [0, 0]),
+        (["cut", "earlier"], [0, 20_000]),
+        (["cut", "later", "whole"], [0, 20_000, 20_000]),
+        (["cut", "short"], [0, 20_000, 50_000, 80_000]),
     ],
 )
 def test_it_gets_there_and_then_uses_its_cache(server, script, starts):
@@ -112,6 +129,22 @@ def test_it_gives_up_and_names_the_ways_out(server, capsys, tmp_path, act):
     assert main.main([]) == 2
     one_line(capsys, "--data PATH", "--data demo")
     assert not (tmp_path / "XDG_CACHE_HOME/speedy-cifar/cifar-10").exists()
+
+
+@pytest.mark.parametrize("dated", [False, True])
+def test_a_busy_server_gets_the_wait_that_it_asks_for(server, monkeypatch, dated):
+    asked = formatdate(time.time() + 6, usegmt=True) if dated else 5
+    server.script, waits = [f"busy {asked}", "whole"], []
+    clock = SimpleNamespace(**vars(time) | {"sleep": waits.append})
+    monkeypatch.setattr(main, "time", clock)
+    assert len(main.load_data().train_labels) == 25
+    assert len(waits) == 1 and 2 < waits[0] <= 6 and len(server.asked) == 2
+
+
+def test_a_wait_of_an_hour_is_not_sat_out(server, capsys):
+    server.script = ["busy 3600"]
+    assert main.main([]) == 2 and len(server.asked) == 1
+    one_line(capsys, "3,600 s")
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import gzip
 import shutil
 import sys
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -120,7 +121,35 @@ def zip_for_each_split(root):
         shutil.rmtree(root / split)
 
 
+def hdf5(root):
+    for split, rows in PARTS.items():
+        with h5py.File(root / f"{split}_things.h5", "w") as file:
+            file[f"{split}_set_x"], file[f"{split}_set_y"] = X[rows], Y[rows]
+            file["list_classes"], file["year"] = list("0123456789"), 2020
+
+
+def hdf5_in_groups(root):
+    with h5py.File(root / "set.hdf5", "w") as file:
+        for split, rows in PARTS.items():
+            file[f"{split}/images"], file[f"{split}/labels"] = X[rows], Y[rows]
+
+
+def write_idx(path, array):
+    head = [{1: 0x800, 4: 0xC00}[array.itemsize] + array.ndim, *array.shape]
+    path.write_bytes(gzip.compress(np.array(head, ">u4").tobytes() + array.tobytes()))
+
+
+def qmnist(root):
+    for split, rows in PARTS.items():
+        write_idx(root / f"qmnist-{split}-images-idx4-ubyte.gz", X[rows])
+        facts = np.column_stack([Y[rows], X[rows, :7, 0, 0]]).astype(">i4")
+        write_idx(root / f"qmnist-{split}-labels-idx2-int.gz", facts)
+
+
 WRITERS = [
+    hdf5,
+    hdf5_in_groups,
+    qmnist,
     parquet,
     parquet_in_split_folders,
     idx,
@@ -170,6 +199,56 @@ def test_one_parquet_file_with_its_class_names(tmp_path):
     data = main.load_data(path)
     assert data.classes == names and len(data.train_labels) == 40
     assert train(path)[1]["scored_ids"] == train((X, Y))[1]["scored_ids"]
+
+
+def pixel_rows(form, x, y, split):
+    flat = x.reshape(len(x), -1).tolist()
+    names = [f"px{i}" for i in range(len(flat[0]))]
+    if form == "one cell":
+        rows = [[n, " ".join(map(str, row)), split] for n, row in zip(y, flat, strict=True)]
+        return [["emotion", "pixels", "Usage"], *rows]
+    rows = [[*row, n] if "last" in form else [n, *row] for n, row in zip(y, flat, strict=True)]
+    return [[*names, "label"] if "last" in form else ["label", *names]] * ("headed" in form) + rows
+
+
+@pytest.mark.parametrize("form", ["headed", "headed last", "first", "last", "one cell"])
+@pytest.mark.parametrize("colours", ["grey", "mixed", "planes"])
+def test_a_table_of_pixels(tmp_path, form, colours):
+    x = (X // 16).cumsum(1).astype(np.uint8) + np.uint8([0, 30, 60])  # smoother than noise
+    x = x[..., 0] if colours == "grey" else x
+    for split, rows in PARTS.items():
+        saved = x[rows].transpose(0, 3, 1, 2) if colours == "planes" else x[rows]
+        saved = saved.copy()
+        saved.reshape(len(saved), -1)[:, [0, -1]] = 0  # the corners are black
+        lines = [",".join(map(str, row)) for row in pixel_rows(form, saved, Y[rows], split)]
+        (tmp_path / f"signs_{split}.csv").write_text("\n".join(lines))
+    (tmp_path / "sample_submission.csv").write_text("id,label\n1,0\n2,0\n")
+    x.reshape(50, -1)[:, [0, -1]] = 0
+    assert facts(main.load_data(tmp_path)) == facts(main.make_data(x[:40], Y[:40], x[40:], Y[40:]))
+
+
+def test_stl10_and_emnist_are_stored_by_columns(tmp_path):
+    (tmp_path / "stl").mkdir()
+    x, y = arrays(4, (96, 96, 3), 2)
+    x.transpose(0, 3, 2, 1).tofile(tmp_path / "stl/train_X.bin")
+    np.uint8(y + 1).tofile(tmp_path / "stl/train_y.bin")
+    (tmp_path / "stl/unlabeled_X.bin").write_bytes(b"never read")
+    assert facts(main.load_data(tmp_path / "stl")) == facts(main.make_data(x, y + 1))
+    x = x[:, :28, :28, 0]
+    write_idx(tmp_path / "emnist-digits-train-images-idx3-ubyte.gz", x.swapaxes(1, 2))
+    write_idx(tmp_path / "emnist-digits-train-labels-idx1-ubyte.gz", np.uint8(y))
+    shutil.rmtree(tmp_path / "stl")
+    assert facts(main.load_data(tmp_path)) == facts(main.make_data(x, y))
+
+
+@pytest.mark.parametrize("first, count", [(0, 15), (1, 14), (0, 11)])
+def test_ten_is_zero_only_in_svhn(tmp_path, first, count):
+    y = first + np.arange(40) % count
+    for split, labels in (("train", y), ("test", np.array([10, 1]))):
+        content = {"X": np.moveaxis(X[: len(labels)], 0, -1), "y": labels[:, None]}
+        scipy.io.savemat(tmp_path / f"{split}_32x32.mat", content)
+    data = main.load_data(tmp_path)
+    assert len(data.classes) == count and data.classes[data.test_labels[0]] == "10"
 
 
 def cut(path):
@@ -303,6 +382,19 @@ def test_a_dataset_or_a_pair_of_them(convert):
     assert facts(main.load_data(pair)) == facts(EXPECTED)
     ours, theirs = (train(data)[1] for data in (Pairs(slice(50), convert), (X, Y)))
     assert ours["logits"].equal(theirs["logits"]) and ours["scored_ids"] == theirs["scored_ids"]
+
+
+@pytest.mark.parametrize("convert", [np.array, Image.fromarray])
+@pytest.mark.parametrize("size", [0, 10])
+def test_a_dataset_that_samples_keeps_each_image_with_its_label(convert, size):
+    class Sampling(Pairs):
+        rows = iter(np.random.default_rng(0).permutation(50))  # a second pass would find it empty
+
+        def __getitem__(self, _):
+            return super().__getitem__(next(self.rows))
+
+    expected = main.make_data(X, Y, size=(size, size) if size else None)
+    assert facts(main.load_data(Sampling(slice(50), convert), size)) == facts(expected)
 
 
 def test_torchvisions_dataset_brings_its_class_names(tmp_path):

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import os
+import struct
 import tarfile
 import zipfile
 
@@ -170,6 +171,45 @@ def test_deep_pixels_keep_their_contrast_by_the_training_sets_scale(tmp_path, dt
         main.load_data(write_tiffs(tmp_path, x, y)),
     ):
         assert main.select(data, main.hyp)[1] == main.select(expected, main.hyp)[1]
+
+
+@pytest.mark.parametrize("dtype, wild", [("uint16", 65535), ("float32", 1e6)])
+def test_one_wild_pixel_does_not_flatten_a_set_in_silence(tmp_path, capsys, dtype, wild):
+    x, y, _ = deep_set(dtype, 500, 1520)
+    for warned in (False, True):
+        main.make_data(x, y)
+        main.load_data(write_tiffs(tmp_path, x, y))
+        assert capsys.readouterr().err.count("little contrast") == 2 * warned
+        x[0, 0, 0] = wild
+
+
+def planar_tiff(path):
+    """9x9, with three 16-bit planes."""
+    tags = {256: [9], 257: [9], 258: [16] * 3, 262: [2], 277: [3], 278: [9], 284: [2]}
+    tags |= {273: [8, 170, 332], 279: [162] * 3}
+    body, entries = bytes(range(162)) * 3, b""
+    for tag, values in sorted(tags.items()):
+        entries += struct.pack(
+            "<HHII", tag, 4, len(values), 8 + len(body) if values[1:] else values[0]
+        )
+        body += struct.pack(f"<{len(values)}I", *values)
+    directory = struct.pack("<H", len(tags)) + entries + bytes(4)
+    path.write_bytes(b"II*\0" + struct.pack("<I", 8 + len(body)) + body + directory)
+
+
+def test_what_pillow_would_misread_is_said(tmp_path, capsys):
+    write(tmp_path, "a:3 b:3")
+    (tmp_path / "a/deep.ppm").write_bytes(b"P6 9 9 4095\n" + bytes(9 * 9 * 6))
+    page = Image.new("L", (9, 9))
+    page.save(tmp_path / "a/pages.tif", save_all=True, append_images=[page])
+    main.load_data(tmp_path)
+    low_byte, pages, _ = capsys.readouterr().err.splitlines()
+    assert "low byte" in low_byte and "deep.ppm" in low_byte
+    assert "first page" in pages and "pages.tif" in pages
+    planar_tiff(path := tmp_path / "b/planes.tif")
+    for read in (lambda: main.load_data(tmp_path), lambda: main.read_picture(path, (3, 9, 9))):
+        with pytest.raises(main.BadInput, match="planes.tif.*stored apart"):
+            read()
 
 
 def test_a_checkpoint_remembers_its_scale_and_an_old_one_keeps_the_old(

@@ -2,6 +2,7 @@ import re
 
 import numpy as np
 import pytest
+import scipy.stats
 
 from lab import stats
 
@@ -18,6 +19,36 @@ def test_false_alarms_and_coverage(runs):
     print(f"{runs} runs: {alarms:.2%} false alarms, {covered:.2%} covered")
     error = 2 * np.sqrt(0.05 * 0.95 / 200_000)  # of the simulation itself
     assert 0.03 < alarms <= 0.05 + error and 0.95 - error <= covered < 0.97
+
+
+@pytest.mark.parametrize("runs", [2, 3, 10])
+@pytest.mark.parametrize("shared", [0, 20])  # the luck that a seed gives all arms, in NOISEs
+@pytest.mark.parametrize("arms", [1, 4])
+def test_paired_false_alarms(runs, shared, arms):
+    rng = np.random.default_rng([runs, shared, arms])
+    luck = rng.normal(0.9, shared * NOISE, (100_000, runs))
+    first, *others = luck + rng.normal(0, NOISE, (1 + arms, 100_000, runs))
+    low, high = stats.paired_interval(first, np.array(others), arms)
+    alarms = ((low > 0) | (high < 0)).any(0).mean()
+    print(f"{runs} runs, {arms} arms, shared luck {shared}: {alarms:.2%} false alarms")
+    assert 0.04 < alarms <= 0.05 + 3 * np.sqrt(0.05 * 0.95 / 100_000)
+
+
+@pytest.mark.parametrize("images", [20, 500])
+def test_paired_false_alarms_where_scores_tie(images):
+    scores = np.random.default_rng(0).binomial(images, 0.9, (1000, 2, 3)) / images
+    alarms = np.mean([stats.paired(*pair)["verdict"] in ("better", "worse") for pair in scores])
+    assert alarms <= 0.05 + 2 * np.sqrt(0.05 * 0.95 / 1000)
+
+
+def test_pairing_sees_through_a_seeds_luck():
+    a, b = [0.70, 0.80, 0.85], [0.703, 0.804, 0.8535]
+    result = stats.paired(a, b)
+    expected = scipy.stats.ttest_rel(b, a).confidence_interval()
+    assert (result["low"], result["high"]) == pytest.approx(expected)
+    assert result["verdict"] == "better" and stats.compare(a, b)["low"] < -0.15
+    assert stats.paired(b, a)["verdict"] == "worse"
+    assert stats.mean_interval([0.3, 0.9]) == (pytest.approx(0.6), 0, 1)
 
 
 def test_verdicts():

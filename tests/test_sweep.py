@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -12,7 +13,7 @@ import pytest
 import sqlalchemy as sql
 
 import main
-from lab import cost, seconds, sweep
+from lab import cost, report, seconds, sweep
 from lab.store import RUNS, Store
 from tests.helpers import ROOT, SOURCE, edited, one_line
 
@@ -45,6 +46,57 @@ def test_compare_runs_each_seed_once_and_on_validation(ask, trained):
         b["accuracy"] - a["accuracy"] for a, b in zip(trained[::2], trained[1::2], strict=True)
     )
     assert answer["difference"] == pytest.approx(gap / 3)
+
+
+def test_any_number_of_arms_each_paired_with_the_first(ask, monkeypatch, capsys, tmp_path):
+    def train(data, seed, epochs, **_):
+        accuracy = 0.5 + seed / 10 + (epochs - 1) * (0.01 + seed % 2 / 10_000)
+        return None, {"accuracy": accuracy, "flops": 1, "seed": seed}
+
+    monkeypatch.setattr(main, "train", train)
+    answer = ask("compare --b epochs=2 --arm epochs=0.5 --arm epochs=1 --runs 3")
+    better, worse, same = (pair["verdict"] for pair in answer["paired"])
+    assert (better, worse) == ("better", "worse") and "identical" in same
+    assert answer["verdict"].startswith("can't tell")  # the released keys are still Welch's
+    assert "epochs=0.5 against the first, seed for seed: -0.50" in capsys.readouterr().out
+    report.report([str(tmp_path)])
+    assert "Left out" not in (tmp_path / "report.html").read_text()
+
+
+GAIN = (
+    ('    "pnorm": False,', '    "gain": 1.0,\n    "pnorm": False,'),
+    ('self.logit_scale = h["logit_scale"]', 'self.logit_scale = h["gain"] * h["logit_scale"]'),
+)
+
+
+def test_an_edited_copy_is_searched_and_ablated_and_its_text_is_kept(ask, tmp_path, trained):
+    (script := tmp_path / "mine.py").write_text(text := edited(SOURCE, *GAIN))
+    shared = f"{' '.join(SET)} {script}"
+    answer = ask(f"search --space gain=0.5:2 --trials 2 --finalists 1 {shared}")
+    gains = {record["hyp"]["gain"] for _, record in Store(tmp_path).items()}
+    assert gains == {trial["settings"]["gain"] for trial in answer["trials"]}
+    script.write_text(text + "# edited again\n")
+    later = ask(f"ablate --tricks tta {shared} gain=2")
+    kept = [(tmp_path / each["scripts"][str(script)]).read_text() for each in (answer, later)]
+    assert kept == [text, script.read_text()] and len(later["paired"]) == 1 and not trained
+
+
+def test_an_edit_counts_or_is_said_not_to(ask, words, tmp_path, capsys):
+    script, width = tmp_path / "mine.py", re.search(r'    "width": \d+,', SOURCE)[0]
+    script.write_text(SOURCE)
+    assert "identical" in ask(f"compare --b {script}")["paired"][0]["verdict"]
+    script.write_text(SOURCE.replace(width, '    "width": 4,', 1))
+    assert "changes width" in ask(f"compare --b {script} --set width=8 epochs=0.1")["notes"][0]
+    stock, ours = ask(f"compare --b {script} --data demo --set epochs=0.03 tta=1")["sides"]
+    assert ours["flops"] < stock["flops"] / 4
+    inverted = (
+        "images = [as_images(array, size, levels) for",
+        "images = [~as_images(array, size, levels) for",
+    )
+    script.write_text(edited(SOURCE, inverted))
+    capsys.readouterr()
+    assert main.exit_status(lambda: sweep.sweep(words(f"compare --b {script}"))) == 2
+    one_line(capsys, "reads the set otherwise")
 
 
 def test_a_recipe_named_by_a_number_stays_a_name(ask, trained):
@@ -158,12 +210,7 @@ def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, monkeypatc
 
 @pytest.mark.slow
 def test_an_edited_copy_is_a_side_with_its_own_settings_and_runs(ask, tmp_path, trained):
-    new_key = ('    "pnorm": False,', '    "gain": 1.0,\n    "pnorm": False,')
-    scaled = (
-        'self.logit_scale = h["logit_scale"]',
-        'self.logit_scale = h["gain"] * h["logit_scale"]',
-    )
-    (script := tmp_path / "mine.py").write_text(edited(SOURCE, new_key, scaled))
+    (script := tmp_path / "mine.py").write_text(edited(SOURCE, *GAIN))
     # Long enough to learn: nets that are all at chance score alike, whatever the edit.
     compare = f"compare --set width=8 batch_size=16 epochs=24 validation=0.4 --b {script}"
     stock, same = ask(compare)["sides"]
@@ -265,6 +312,9 @@ def test_a_damaged_stored_run_is_one_line_and_is_made_again(ask, tmp_path, train
         ("compare --b nowhere.py", "nowhere.py"),
         (f"compare --b {ROOT / 'lab/stats.py'}", "not a whole copy"),
         ("compare --b tta=1 --runs 1000000", "at most"),
+        (f"compare --b tta=1 --seed {'9' * 20}", "at most"),
+        ("compare --b one.py two.py", "--arm two.py"),
+        ("compare", "needs --b"),
         ("search --space tta=1,2 --trials 1000000", "at most"),
         ("ablate --tricks muon", "not a trick in use"),
         ("exchange --epochs 1 2", "three"),

@@ -1,6 +1,7 @@
 """No wrong result in silence: failed runs, edited code, and data that only looks the same."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -109,7 +110,7 @@ def test_a_net_trained_with_validation_is_scored_on_both(tiny_file, tmp_path, ca
     assert command(tiny_file, "--recipe", recipe, "--validation", 0.5, "--save", path) == 0
     capsys.readouterr()
     assert main.main(["--load", str(path), "--data", tiny_file]) == 0
-    validation, test = capsys.readouterr().out.splitlines()
+    validation, test = re.findall("Accuracy .*", capsys.readouterr().out)
     record = main.load_checkpoint(path)[1]
     assert f"{record['accuracy']:.2%} on {record['test_examples']} validation" in validation
     assert "on 40 test images" in test

@@ -138,13 +138,20 @@ def _unlabelled(labels: Any, training: Any) -> bool:
     return labels.dtype.kind in "if" and (labels == -1).all() and -1 not in training
 
 
-def _number_classes(labels: list[Any], classes: Sequence[str]) -> tuple[list[Tensor], list[str]]:
+def _as_number(label: Any) -> Any:
+    """16 and 00016 name one class, where nothing else does."""
+    return int(label) if str(label).isdecimal() and len(str(label)) < 99 else label
+
+
+def _number_classes(
+    labels: list[Any], classes: Sequence[str], only_scored: bool = False
+) -> tuple[list[Tensor], list[str]]:
     """Each split's labels as numbers from 0, and the classes' names."""
     seen = Counter(labels[0].tolist())
     known, numbered = sorted(seen, key=natural), labels[0].dtype.kind == "i"
     if classes:
         known = list(range(len(classes)) if numbered else classes)
-    elif numbered:
+    elif numbered and not (only_scored and len(labels) == 1):
         # A label that stands apart from the others, and is all but alone, is damage and no class.
         apart = {known[-1]} if known[-1] > max(known[-2:][0], 0) + 1 else set()
         apart |= {known[0]} if len(known) > 2 and known[0] < 0 <= known[1] else set()
@@ -153,21 +160,36 @@ def _number_classes(labels: list[Any], classes: Sequence[str]) -> tuple[list[Ten
     index = {label: i for i, label in enumerate(known)}
     if strays := [label for part in labels for label in part.tolist() if label not in index]:
         raise ValueError(f"label {strays[0]!r} is out of the training classes' range")
-    if len(known) < 2:
+    if len(known) < 2 and not only_scored:
         raise ValueError("it takes two classes to train")
     numbers = [torch.tensor([index[label] for label in part.tolist()]) for part in labels]
     return numbers, [str(label) for label in classes or known]
 
 
+def _warn_if_flat(name: str, images: Tensor) -> None:
+    """For deep pixels, where a few wild values can take the whole scale for themselves."""
+    sample = images[:: images.numel() // 2**22 + 1]
+    low, high = np.percentile(sample.numpy(), [1, 99])
+    if high - low < 16:
+        problem = f"98% of its pixels become {low:.0f} to {high:.0f} of 255, with little contrast"
+        say(f"{name}: {problem}. Clip any outliers, or give load_data the levels to keep.")
+
+
 def _assembled(
-    images: Sequence[Tensor], labels: list[Tensor], classes: list[str], name: str, levels: Any
+    images: Sequence[Tensor],
+    labels: list[Tensor],
+    classes: list[str],
+    name: str,
+    levels: Any,
+    only_scored: bool,
 ) -> Data:
     if len(images) == 2:
         data = Data(images[0], labels[0], images[1], labels[1], classes, name)
     else:
-        say(f"{name} has no test split, so in a run a tenth of each class is held out.")
+        if not only_scored:
+            say(f"{name} has no test split, so in a run a tenth of each class is held out.")
         data = _with_a_tenth_held_out(images[0], labels[0], classes, name)
-    return _noted(data, levels=levels) if levels else data
+    return _noted(data, levels=levels or ())
 
 
 def make_data(
@@ -176,8 +198,12 @@ def make_data(
     name: str = "your data",
     size: Size = None,
     levels: Levels = None,
+    only_scored: bool = False,
 ) -> Data:
-    """Check and convert arrays or tensors: images, labels and, if any, test images and labels."""
+    """Check and convert arrays or tensors: images, labels and, if any, test images and labels.
+
+    A set that is `only_scored`, and trains nothing, may have one class.
+    """
     with blame(name):
         arrays = tuple(np.asarray(a.numpy(force=True) if torch.is_tensor(a) else a) for a in arrays)
         counts = [len(a) for a in arrays]
@@ -185,10 +211,13 @@ def make_data(
             raise ValueError(f"images and labels do not pair up, with lengths {counts}")
         if _unlabelled(arrays[-1], arrays[1]):
             arrays = arrays[:2]
-        labels, names = _number_classes([as_labels(array) for array in arrays[1::2]], classes)
+        given = [as_labels(array) for array in arrays[1::2]]
+        labels, names = _number_classes(given, classes, only_scored)
         levels = _levels_of(arrays[0]) if levels is None else levels  # the test images have no say
         images = [as_images(array, size, levels) for array in arrays[::2]]
         if images[0].shape[1:] != images[-1].shape[1:]:
             raise ValueError("training and test images differ in shape")
         check_room(name, sum(counts[::2]), images[0].shape[1:])
-    return _assembled(images, labels, names, name, levels)
+    if levels:
+        _warn_if_flat(name, images[0])
+    return _assembled(images, labels, names, name, levels, only_scored)

@@ -12,6 +12,7 @@ import numpy as np
 from speedy.data.arrays import Size, as_labels, check_room, make_data
 from speedy.data.errors import BadInput, blame
 from speedy.data.files import Files
+from speedy.data.selection import _noted
 from speedy.recipe.data import Data
 
 
@@ -90,7 +91,7 @@ def read_cifar(files: Files, folder: PurePath, layout: Any, size: Size) -> Data:
             images.append(pixels.reshape(len(numbers), 3, 32, 32))
             labels.append(numbers)
     full = [10_000] * 6 if count == 10 else [50_000, 10_000]
-    whole = [len(part) == length for part, length in zip(labels, full, strict=True)]
+    whole = [len(part) == length for part, length in zip(labels, full[-len(parts) :], strict=True)]
     if any(whole) and not all(whole):  # a cut can fall between two records
         raise BadInput(f"{folder / parts[whole.index(False)]} has the wrong length; replace it")
     classes = CIFAR10_CLASSES if count == 10 else [str(i) for i in range(count)]
@@ -100,5 +101,8 @@ def read_cifar(files: Files, folder: PurePath, layout: Any, size: Size) -> Data:
             classes = [os.fsdecode(name) for name in names]
             if len(classes) != count:
                 raise ValueError(f"it has {len(classes)} class names, not {count}")
-    arrays = np.concatenate(images[:-1]), np.concatenate(labels[:-1]), images[-1], labels[-1]
-    return make_data(*arrays, classes=classes, name=f"CIFAR-{count}", size=size)
+    arrays, alone = [images[-1], labels[-1]], len(parts) == 1  # --load may have only a test file
+    if not alone:
+        arrays = [np.concatenate(images[:-1]), np.concatenate(labels[:-1]), *arrays]
+    data = make_data(*arrays, classes=classes, name=f"CIFAR-{count}", size=size, only_scored=alone)
+    return _noted(data, labels_from=f"its batches' {fine.replace('_', ' ')}labels")

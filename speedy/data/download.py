@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import http.client
 import math
 import os
+import re
 import tarfile
 import time
 import urllib.error
 import urllib.request
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 
 from filelock import FileLock
@@ -59,6 +62,28 @@ class _Pace:
             self.since, self.count = time.monotonic(), 0  # a fast start must not hide a crawl
 
 
+def _place_in_file(reply: http.client.HTTPResponse, have: int) -> tuple[int, int]:
+    """Where a reply starts, and the file's length. A server may send other bytes than we asked."""
+    sent = re.match(r"bytes (\d+)-\d+/(\d*)", reply.headers.get("Content-Range", ""))
+    start = 0 if reply.status != 206 else int(sent[1]) if sent else have
+    if start > have:
+        raise OSError("the server skipped a part of the file")
+    length = int(reply.headers.get("Content-Length", 0))
+    return start, int(sent[2]) if sent and sent[2] else start + length
+
+
+def _asked_wait(problem: BaseException) -> float:
+    """The seconds of a busy server's Retry-After, which is a count or a date."""
+    text = getattr(problem, "headers", {}).get("Retry-After", "").strip()
+    with contextlib.suppress(ValueError):
+        return (
+            float(text)
+            if text.isdecimal()
+            else parsedate_to_datetime(text).timestamp() - time.time()
+        )
+    return 0
+
+
 def fetch(url: str, part: Path, timeout: float | None = None, pace: _Pace | None = None) -> None:
     """One try at completing the file `part`. urllib follows redirects and checks certificates."""
     have, pace = part.stat().st_size, pace or _Pace()
@@ -67,9 +92,9 @@ def fetch(url: str, part: Path, timeout: float | None = None, pace: _Pace | None
     with urllib.request.urlopen(request, timeout=timeout or TIMEOUT) as reply:
         if reply.headers.get_content_type() == "text/html":
             raise OSError("the server sent a web page")
+        start, total = _place_in_file(reply, have)
         with part.open("r+b") as file:  # a server that starts again overwrites, and erases nothing
-            start = file.seek(have if reply.status == 206 else 0)
-            total = start + int(reply.headers.get("Content-Length", 0))
+            file.seek(start)
             while chunk := reply.read1(2**18):
                 pace.add(file.write(chunk), file.tell(), total)
             if file.tell() < total:
@@ -98,6 +123,13 @@ def download(url: str, part: Path, md5: str, patient: bool = True) -> None:
             if restarted or not (patient or before):  # the wrong bytes may have been another's
                 raise OSError("the checksum is wrong")
             restarted = True
+            continue
+        if (asked := _asked_wait(problem)) > 0:
+            if time.monotonic() + asked > moved + 20 * TIMEOUT:
+                raise OSError(f"the server is busy, and asks for a wait of {asked:,.0f} s")
+            say(f"The server is busy; waiting {asked:.0f} s, as it asks.")
+            time.sleep(asked)
+            pace = _Pace(pace.slowest)  # the wait is no crawl
             continue
         fruitless = 0 if part.stat().st_size > before else fruitless + 1
         moved = moved if fruitless else time.monotonic()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 from collections.abc import Iterator
 
 from speedy.speed.basics import brief
@@ -27,4 +28,11 @@ def blame(path: object) -> Iterator[None]:
         package = str(error.name).partition(".")[0]
         raise BadInput(f"reading {path} needs {package}; run pip install {package}") from error
     except Exception as error:
+        if getattr(error, "has_way_out", False):  # a reader of speedy_formats has said it all
+            raise BadInput(f"cannot use {path}: {error}") from error
         raise BadInput(f"cannot use {path}: {brief(error)}; mend or replace it") from error
+
+
+def _quietly() -> contextlib.AbstractContextManager[object]:
+    """For a reading that is only tried."""
+    return contextlib.redirect_stderr(io.StringIO())

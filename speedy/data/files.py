@@ -18,8 +18,11 @@ from speedy.data.errors import BadInput
 from speedy.speed.basics import say
 
 Files = dict[PurePath, Callable[[], IO[bytes]]]  # how to open each file of a folder, tar or zip
-_TABLE = re.compile(r"(?i)\.(csv|tsv|txt)$")
-_FOREIGN = re.compile(r"(?i)\.(parquet|npy|npz|mat|csv|tsv|txt)$|idx\d.ubyte(\.gz)?$")
+_TABLE = re.compile(r"(?i)\.(csv|tsv|txt|jsonl)$")
+_FOREIGN = re.compile(
+    r"(?i)\.(parquet|npy|npz|mat|h5|hdf5|csv|tsv|txt|jsonl)$"
+    r"|idx\d.(ubyte|int)(\.gz)?$|^(train|test)_[xy]\.bin$"
+)
 _ARCHIVE = re.compile(r"(?i)(\.(npz|zip|tgz|tar(\.\w+)?)|_archive)$")
 _LITTER = re.compile(r"(?i)(^|/)(\.[^/.]|\.\.[^/]|__macosx|(thumbs\.db|desktop\.ini|icon\r)$)")
 

@@ -4,17 +4,39 @@ from __future__ import annotations
 
 import functools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePath
+from typing import NamedTuple
 
 from speedy.data.errors import BadInput
 from speedy.data.pictures import _composed, _Labelled
-from speedy.data.split_names import _is_plain_split, _split_of
-from speedy.speed.basics import say
+from speedy.data.split_names import _is_plain_split, _split_of, _words
 
 _Folder = tuple[str, ...]  # one that holds images, as the names that lead down to it
 _UNLABELLED = re.compile(r"(?i)(\b|_)(pred(ict(ions?)?)?|unlabell?ed)(\b|_)")
+
+# Words in the names of folders that are no classes: they hold a set's images, or lie beside it.
+_STORES = "images?|imgs?|photos|pictures|data|datasets?|jpe?g|png|files"
+_EXTRAS = "examples?|samples?|assets|figures|figs|docs?|previews?|thumbnails|plots|masks|extra"
+_EXTRAS += "|segmentations|annotations|holdout|all"
+_FILLERS = f"{_STORES}|set|split|folder|final|full|small|big|raw|clean|aug(mented)?|new|old|v"
+
+
+def _made_of(name: str, forms: str) -> bool:
+    """Whether it has no words but those, as `images_2` has none but `images`."""
+    words = _words(name)
+    return name.isascii() and bool(words) and all(re.fullmatch(forms, word) for word in words)
+
+
+def _sure_splits(names: Collection[str]) -> list[bool]:
+    """seg_train and seg_test share their other words, but a `train ticket` may be a thing."""
+    rests = [
+        [w for w in _words(name) if not _split_of(w) and not re.fullmatch(_FILLERS, w)]
+        for name in names
+    ]
+    counts = Counter(map(tuple, rests))
+    return [not rest or counts[tuple(rest)] > 1 for rest in rests]
 
 
 def _names_at(level: int, folders: Iterable[_Folder]) -> set[str]:
@@ -32,7 +54,9 @@ def _by_level(folders: Iterable[_Folder], level: int) -> dict[_Folder, str]:
     return {folder: folder[level] for folder in folders if len(folder) > level}
 
 
-def _split_folders(folders: set[_Folder], top: int) -> dict[str, dict[_Folder, str]]:
+def _split_folders(
+    folders: set[_Folder], top: int, as_released: bool
+) -> dict[str, dict[_Folder, str]]:
     """For each split that has class folders, their classes. Empty if the set has no splits."""
     below: dict[_Folder, set[_Folder]] = defaultdict(set)
     for folder in folders:
@@ -54,45 +78,81 @@ def _split_folders(folders: set[_Folder], top: int) -> dict[str, dict[_Folder, s
     # With nothing to be scored on, "train" beside other folders may be the vehicle.
     others = folders - {folder for inside in below.values() for folder in inside}
     beside = {name for name in _names_at(top, others) if not _UNLABELLED.search(name)}
+    things = {name for name in beside if as_released or not _made_of(name, _EXTRAS)}
+    if not as_released and not any(_sure_splits([split[-1] for split in below])):
+        strangers = not matching and any(own[split] for split in below.keys() - training)
+        if things or strangers:
+            return {}
     if beside and not matching:
-        alike = len(beside) == 1 or classes & _names_at(top + 1, others)
+        alike = len(things) <= 1 or classes & _names_at(top + 1, others)
         if not (alike and any(_is_plain_split(split[top]) for split in nearest)):
             return {}
     kept = {split: own[split] for split in training} | (matching or own)
     return {"/".join(split[top:]): kept[split] for split in kept if kept[split]}
 
 
-def _warn_of_deeper_folders(name: object, classes: dict[_Folder, str], level: int) -> None:
+class _Folders(NamedTuple):
+    splits: _Labelled  # empty if there are no class folders
+    deeper: PurePath | None = None  # one of those, which may as well be the whole set
+    note: str | None = None  # on another reading, which the names make unlikely
+
+
+def _other_level(path: Path, classes: dict[_Folder, str]) -> tuple[PurePath | None, str | None]:
+    """Where the classes have folders inside, those might be the classes instead."""
+    level = _first_fork(classes)
     inside: dict[str, set[str]] = defaultdict(set)
     for folder, label in classes.items():
         inside[label].update(folder[level + 1 : level + 2])
     label, first = max(inside.items(), key=lambda item: (len(item[1]), item[0]))
+    if len(first) < 2:
+        return None, None
+    home = path.joinpath(*next(f for f in classes if classes[f] == label)[: level + 1])
+    only_extras = all(_made_of(other, f"{_EXTRAS}|{_STORES}") for other in inside.keys() - {label})
+    rival = home if only_extras or _made_of(label, "data|datasets?") else None
     taken, deeper = ", ".join(sorted(inside)[:5]), ", ".join(sorted(first)[:5])
-    if len(first) > 1 and all(names == first for names in inside.values()):
-        problem = f"{taken} are taken as the classes, but each holds {deeper}"
-        say(f"{name}: {problem}. If either are splits, arrange them as train/CLASS and test/CLASS.")
-    elif len(first) > 1:
-        say(f"{name}: {taken} are taken as the classes, not the level below ({label}: {deeper}).")
+    if all(names == first for names in inside.values()):
+        way_out = "If either are splits, arrange them as train/CLASS and test/CLASS."
+        return (
+            rival,
+            f"{path}: {taken} are taken as the classes, but each holds {deeper}. {way_out}",
+        )
+    problem = f"{taken} are taken as the classes, not the level below ({label}: {deeper})"
+    return rival, f"{path}: {problem}. For those, give --data {home}."
 
 
-def _labelled_folders(pictures: Collection[PurePath], path: Path) -> _Labelled:
-    """Empty if there are no class folders."""
+def _unsplit(folders: set[_Folder], top: int, as_released: bool) -> dict[str, dict[_Folder, str]]:
+    """The classes are the first level with several folders, unless those are only splits."""
+    names = _names_at(top, folders)
+    in_use = [name for name in names if not _UNLABELLED.search(name)]
+    kinds = set(map(_split_of, in_use))
+    sure = None not in kinds and (as_released or all(_sure_splits(in_use)))
+    if not (sure and (len(kinds) > 1 or any(map(_is_plain_split, names)))):
+        return {"train": _by_level(folders, top)} if names else {}
+    if "train" in kinds or as_released:
+        return {}
+    below = {name: {f for f in folders if f[top : top + 1] == (name,)} for name in in_use}
+    scored = {name: _by_level(own, _first_fork(own, top + 1)) for name, own in below.items()}
+    return {name: classes for name, classes in scored.items() if classes}
+
+
+def _labelled_folders(
+    pictures: Collection[PurePath], path: Path, as_released: bool = False
+) -> _Folders:
     composed = functools.cache(lambda names: tuple(map(_composed, names)))
     parents = {file: composed(file.parts[len(path.parts) : -1]) for file in pictures}
     folders = set(parents.values())
     top = _first_fork(folders)
-    splits = _split_folders(folders, top)
-    if not splits:
-        names = _names_at(top, folders)
-        kinds = {_split_of(name) for name in names if not _UNLABELLED.search(name)}
-        only_splits = None not in kinds and (len(kinds) > 1 or any(map(_is_plain_split, names)))
-        splits = {} if only_splits or not names else {"train": _by_level(folders, top)}
-    for split in [split for split in splits if _split_of(split) == "train"][:1]:
-        _warn_of_deeper_folders(path, splits[split], _first_fork(splits[split]))
-    return {
+    splits = _split_folders(folders, top, as_released) or _unsplit(folders, top, as_released)
+    labelled = {
         split: {file: classes[folder] for file, folder in parents.items() if folder in classes}
         for split, classes in splits.items()
     }
+    training = [split for split in splits if _split_of(split) == "train"]
+    if len(splits) > 1 and not any(_sure_splits([s.rpartition("/")[2] for s in splits])):
+        problem = f"{' and '.join(splits)} are taken as splits"
+        return _Folders(labelled, None, f"{path}: {problem}. If they are classes, rename them.")
+    deeper, note = _other_level(path, splits[training[0]]) if training else (None, None)
+    return _Folders(labelled, deeper if len(splits) == 1 else None, note)
 
 
 def _no_classes(path: Path) -> BadInput:

@@ -18,8 +18,10 @@ from speedy.data.arrays import (
     check_room,
     make_data,
 )
+from speedy.data.errors import BadInput
 from speedy.data.files import Files, _below
 from speedy.data.progress import counted
+from speedy.data.selection import _USUALLY, _How, _noted
 from speedy.data.split_names import SPLITS, _split_of, _words, choose_splits
 from speedy.recipe.data import Data
 from speedy.speed.basics import say
@@ -28,7 +30,7 @@ from speedy_formats._npy import _npy_files
 _ROLES = {
     "x": "x|data|images?|imgs?|inputs?|features",
     "y": "y|labels?|targets?",
-    "classes": "classes|classnames|labelnames",
+    "classes": "classes|classnames|labelnames|listclasses",
 }
 
 
@@ -51,9 +53,27 @@ def _place_of(name: str, shape: Sequence[int]) -> tuple[str | None, str | None, 
     return split, by_shape if named or not key else None, False
 
 
-def _sort_arrays(arrays: dict[str, Any], name: str) -> tuple[dict[str, dict[str, str]], str | None]:
+def _with_labels(places: dict[str, Any], wanted: str) -> dict[str, Any]:
+    """Only the arrays called `wanted`, in whichever split, are labels."""
+
+    def bare(key: str) -> str:
+        return re.sub(f"{'|'.join(SPLITS.values())}|[\\W_]", "", key.rpartition("/")[2].lower())
+
+    chosen = {key: (places[key][0], "y", True) for key in places if bare(key) == bare(wanted)}
+    if not chosen:
+        raise BadInput(f"no array is called {wanted!r}; give --labels one of {', '.join(places)}")
+    others = {key for key, (_, role, _) in places.items() if role == "y"} - chosen.keys()
+    if others:  # the names of the classes are likely to be theirs
+        others |= {key for key, (_, role, _) in places.items() if role == "classes"}
+    return places | {key: (None, None, False) for key in others} | chosen
+
+
+def _sort_arrays(
+    arrays: dict[str, Any], name: str, how: _How = _USUALLY
+) -> tuple[dict[str, dict[str, str]], str | None]:
     """For each split, which array is "x" and which "y"; and which one has the class names."""
     places = {key: _place_of(key, array.shape) for key, array in arrays.items()}
+    places = _with_labels(places, how.labels) if how.labels else places
     plainly_named = {(split or "train", role) for split, role, plain in places.values() if plain}
     with_images = {split or "train" for split, role, _ in places.values() if role == "x"}
     files = {key: key.rpartition("/")[0] for key in arrays}
@@ -71,17 +91,28 @@ def _sort_arrays(arrays: dict[str, Any], name: str) -> tuple[dict[str, dict[str,
         elif role not in ("x", "y") or elsewhere or spare:
             say(f"{name}: the array {key!r} is not used.")
         elif splits[split].setdefault(role, key) != key:
-            raise ValueError(f"{key!r} and {splits[split][role]!r} mean the same")
+            way_out = "choose with --labels, or remove one" if role == "y" else "remove one"
+            raise BadInput(
+                f"in {name}, {key!r} and {splits[split][role]!r} mean the same; {way_out}"
+            )
+    if how.only_scored and len(splits["train"]) != 2:  # then its best split is the whole set
+        whole = [splits[kind] for kind in ("test", "val") if len(splits[kind]) == 2]
+        splits = {"train": whole[0] if whole else {}}
     if len(splits["train"]) != 2 or any(set(split) == {"y"} for split in splits.values()):
         raise ValueError("it needs the arrays x_train and y_train, and may have x_test and y_test")
     return splits, class_names
 
 
 def _from_arrays(
-    arrays: dict[str, Any], name: str, size: Size, levels: Levels, classes: Sequence[str] = ()
+    arrays: dict[str, Any],
+    name: str,
+    size: Size,
+    levels: Levels,
+    how: _How,
+    classes: Sequence[str] = (),
 ) -> Data:
     """Arrays are known by their names (x_train, test/labels...), or else by their shapes."""
-    splits, names = _sort_arrays(arrays, name)
+    splits, names = _sort_arrays(arrays, name, how)
     classes = arrays[names].load().astype(str).tolist() if names else classes
     images = arrays[splits["train"]["x"]]
     shape = images.shape + (1,) * (len(images.shape) == 3)
@@ -97,9 +128,14 @@ def _from_arrays(
     pairs = []
     for kind in counted(choose_splits(name, labelled), "Reading"):
         pairs += [arrays[splits[kind]["x"]].load(), labels[kind]]
-    return make_data(*pairs, classes=classes, name=name, size=size, levels=levels)
+    data = make_data(
+        *pairs, classes=classes, name=name, size=size, levels=levels, only_scored=how.only_scored
+    )
+    return _noted(data, labels_from=f"the array {splits['train']['y']!r}")
 
 
-def read_npz(files: Files, path: Path, size: Size, levels: Levels = None) -> Data:
+def read_npz(
+    files: Files, path: Path, size: Size, levels: Levels = None, how: _How = _USUALLY
+) -> Data:
     arrays = _npy_files({_below(path, file): opener for file, opener in files.items()})
-    return _from_arrays(arrays, str(path), size, levels)
+    return _from_arrays(arrays, str(path), size, levels, how)

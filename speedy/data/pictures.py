@@ -18,9 +18,11 @@ from torch import Tensor
 from speedy.data.arrays import (
     Levels,
     Size,
+    _as_number,
     _assembled,
     _levels_between,
     _number_classes,
+    _warn_if_flat,
     as_images,
     as_labels,
     check_room,
@@ -29,6 +31,7 @@ from speedy.data.arrays import (
 from speedy.data.errors import BadInput
 from speedy.data.files import _FOREIGN, Files
 from speedy.data.progress import counted
+from speedy.data.selection import _How, _noted
 from speedy.data.split_names import choose_splits
 from speedy.recipe.data import Data
 from speedy.speed.basics import brief, say
@@ -49,6 +52,30 @@ def _is_deep(picture: Image.Image) -> bool:
     return picture.mode[0] in "IF"  # 16-bit and float grey, which Pillow would clip
 
 
+_MISREAD = "Pillow misreads deep bands that are stored apart; interleave them, or use an .npz"
+
+
+def _is_misread(picture: Any) -> bool:
+    """Pillow takes the 16-bit planes of an uncompressed TIFF for 8-bit ones, which gives noise."""
+    tags = getattr(picture, "tag_v2", {})  # 258: a sample's bits; 277: how many; 284: their order
+    in_planes = tags.get(284) == 2 and tags.get(277, 1) > 1
+    return in_planes and max(tags.get(258, [1])) > 8 and not picture.use_load_libtiff
+
+
+def _losses(picture: Any) -> list[str]:
+    """What Pillow leaves out of this file, with a place for its name."""
+    decoder, *_, arguments = (getattr(picture, "tile", None) or [("", "")])[0]
+    deep_ppm = decoder.startswith("ppm") and isinstance(arguments, tuple) and arguments[-1] > 255
+    losses = []
+    if not _is_deep(picture) and (deep_ppm or re.search(";16[BLN]", str(arguments))):
+        losses.append(
+            "Pillow drops the low byte of 16-bit colour, as in {}; an .npz would keep it."
+        )
+    if picture.format != "MPO" and getattr(picture, "is_animated", False):  # a phone adds previews
+        losses.append("Only the first page of each file is used, as of {}; an .npz would keep all.")
+    return losses
+
+
 def _pixels(picture: Image.Image, shape: Sequence[int], levels: Sequence[float]) -> Tensor:
     picture = ImageOps.exif_transpose(picture)
     if _is_deep(picture):
@@ -67,6 +94,8 @@ def read_picture(
 ) -> Tensor:
     """An image file as a viewer shows it -> (C, H, W) uint8. `levels` are those of a record."""
     with Image.open(file) as picture:
+        if _is_misread(picture):
+            raise BadInput(f"cannot use {getattr(file, 'name', 'this file')}: {_MISREAD}")
         return _pixels(picture, shape, levels)
 
 
@@ -104,22 +133,29 @@ def _only_pictures(files: Files) -> Files:
     return {file: opener for file, opener in files.items() if file not in others}
 
 
-def _headers(files: Files, problems: dict[Any, str]) -> tuple[dict[Any, Any], set[Any], Files]:
+def _headers(
+    files: Files, problems: dict[Any, str], strict: bool = True
+) -> tuple[dict[Any, Any], set[Any], Files]:
     """Each image's (H, W), those that are in colour, and those that are 16-bit or float."""
-    sizes, coloured, deep, cut = {}, set(), {}, []
+    sizes, coloured, deep, misread = {}, set(), {}, []
+    losses: dict[str, PurePath] = {}
 
     def look(file: PurePath, picture: Image.Image) -> None:
+        if strict and _is_misread(picture):
+            misread.append(file)
         sizes[file] = picture.height, picture.width
         if Image.getmodebase(picture.mode) != "L":
             coloured.add(file)
         if _is_deep(picture):
             deep[file] = files[file]
-        elif re.search(";16[BLN]", str(getattr(picture, "tile", [])[:1])):
-            cut.append(file)
+        for loss in _losses(picture):
+            losses.setdefault(loss, file)
 
     _each_picture(files, "Listing", problems, look)
-    if cut:
-        say(f"Pillow drops the low byte of 16-bit colour, as in {cut[0]}; an .npz would keep it.")
+    if misread:
+        raise BadInput(f"cannot use {len(misread):,} files, as {misread[0]}: {_MISREAD}")
+    for loss, file in losses.items():
+        say(loss.format(file))
     return sizes, coloured, deep
 
 
@@ -147,18 +183,18 @@ def _from_pictures(
     name: str,
     size: Size,
     levels: Levels,
+    how: _How,
     classes: Sequence[str] = (),
 ) -> Data:
     """All that can be refused without decoding is refused first."""
-    splits = [found[split] for split in choose_splits(name, found)]
+    splits = [found[split] for split in choose_splits(name, found, how.only_scored)]
     slots = {file: i for i, file in enumerate(file for split in splits for file in split)}
     if left := [file for file in files if file not in slots]:
         say(f"Skipped {len(left):,} files that are not images of a class in use, as {left[0]}.")
     files = {file: opener for file, opener in files.items() if file in slots}
-    labels = [as_labels(np.array([*map(_composed, split.values())])) for split in splits]
-    numbers, classes = _number_classes(labels, classes)
+    numbers, classes = _number_classes(_label_arrays(splits), classes, how.only_scored)
     problems: dict[Any, str] = {}
-    sizes, coloured, deep = _headers(files, problems)
+    sizes, coloured, deep = _headers(files, problems, strict=not how.release)
     if not sizes:
         _refuse_unreadable(problems)
     counts = Counter(sizes.values())
@@ -176,7 +212,26 @@ def _from_pictures(
 
     _each_picture(files, "Decoding", problems, decode)
     _refuse_unreadable(problems)
-    return _assembled(images.split([*map(len, splits)]), numbers, classes, name, levels)
+    parts = images.split([*map(len, splits)])
+    if deep:
+        _warn_if_flat(name, parts[0])
+    data = _noted(_assembled(parts, numbers, classes, name, levels, how.only_scored))
+    paths = [str(file) for file in slots if isinstance(file, PurePath)]
+    rows = data.rows or torch.arange(len(slots)).split([*map(len, splits)])
+    train_paths, test_paths = ([paths[i] for i in part.tolist() if paths] for part in rows)
+    return _noted(data, train_paths=train_paths, test_paths=test_paths)
+
+
+def _label_arrays(splits: list[dict[PurePath, Any]]) -> list[Any]:
+    """Names stay objects: an array of text would give each of them the room of the longest."""
+    labels = [[*map(_composed, split.values())] for split in splits]
+    if not all(isinstance(label, str) for part in labels for label in part):
+        return [as_labels(np.array(part)) for part in labels]
+    known = set(labels[0])
+    spellings = {_as_number(label): label for label in known}
+    if len(spellings) == len(known):  # the training split's spelling is the class's
+        labels = [[spellings.get(_as_number(label), label) for label in part] for part in labels]
+    return [np.array(part, object) for part in labels]
 
 
 def _composed(label: Any) -> Any:

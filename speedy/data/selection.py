@@ -17,6 +17,17 @@ from speedy.recipe.data import Data
 from speedy.recipe.settings import Hyp
 
 
+class _How(NamedTuple):
+    """Which reading of a set is wanted."""
+
+    labels: str | None = None  # a column or an array, or "folders"
+    release: str | None = None  # read it as that release did, for the runs that it stored
+    only_scored: bool = False  # nothing will train on it, so it needs no training split
+
+
+_USUALLY = _How()
+
+
 class _Noted(Data):
     """`Data`, with what its loading found out. These are not fields, as people unpack those."""
 
@@ -24,9 +35,18 @@ class _Noted(Data):
     levels: Sequence[float] = ()  # if its pixels were stretched: the values that became 0 and 255
     unstretched: Callable[[], Data] | None = None  # reads it again without that
     version_1 = False  # split it as the first release did, with no regard for copies of an image
+    how = _USUALLY
+    labels_from: str | None = None  # in words
+    train_paths: Sequence[str] = ()  # of each image, if it was a file
+    test_paths: Sequence[str] = ()
 
     def _replace(self, **changes: Any) -> Any:  # type: ignore[misc]
-        return _noted(Data(*self)._replace(**changes), levels=self.levels)
+        kept: dict[str, Any] = {"levels": self.levels}
+        if changes.keys() <= {"name"}:
+            kept |= {"labels_from": self.labels_from}
+        if not {"train_images", "test_images"} & changes.keys():
+            kept |= {"train_paths": self.train_paths, "test_paths": self.test_paths}
+        return _noted(Data(*self)._replace(**changes), **kept)
 
 
 def _noted(data: Data, **notes: Any) -> _Noted:
@@ -50,6 +70,15 @@ class Images(NamedTuple):
     def id(self) -> list[Any]:
         """The fingerprint is of bytes and numbers, so it takes the shape and the names as well."""
         return [self.fingerprint, list(self.data.train_images.shape[1:]), list(self.data.classes)]
+
+    @property
+    def paths(self) -> list[str]:
+        """The file of each id that `trained` may hold; empty if the images were not files."""
+        given = _noted(self.given)
+        if not given.rows or not given.train_paths:
+            return list(given.train_paths)
+        paths = [*given.train_paths, *given.test_paths]
+        return [paths[place] for place in torch.cat(given.rows).argsort().tolist()]
 
     def are_those_of(self, record: dict[str, Any]) -> bool:
         return self.id == [record.get(key) for key in ("data_hash", "image_shape", "classes")]
@@ -90,7 +119,8 @@ def _as_version_1(data: Data) -> Data:
         with contextlib.suppress(BadInput):  # then that release could not read it
             data = _noted(data.unstretched())
     if data.rows:
-        data = _with_a_tenth_held_out(*_whole(data), data.classes, data.name, version_1=True)
+        again = _with_a_tenth_held_out(*_whole(data), data.classes, data.name, version_1=True)
+        data = _noted(again, how=data.how, labels_from=data.labels_from)
     return _noted(data, version_1=True, rows=None)
 
 
@@ -100,6 +130,9 @@ def _repeats(indices: Any, count: int) -> Tensor:
     rows = np.asarray(sorted(indices) if isinstance(indices, set) else indices)
     if rows.dtype == bool and rows.shape == (count,):
         rows = rows.nonzero()[0]
+    elif rows.shape == (count,) and count > 2 and np.isin(rows, (0, 1)).all():
+        problem = f"indices has a 0 or a 1 for each of the {count:,} rows, so it names only two"
+        raise BadInput(f"{problem}; for a mask, pass booleans")
     if rows.ndim != 1 or rows.dtype.kind not in "iu" or not ((0 <= rows) & (rows < count)).all():
         raise BadInput(f"indices must be rows from 0 to {count - 1}, or a mask of {count} booleans")
     return torch.from_numpy(rows.astype(np.int64)).bincount(minlength=count)

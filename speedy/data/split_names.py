@@ -37,7 +37,7 @@ def _is_plain_split(name: str) -> bool:
     return bool(re.fullmatch("|".join(SPLITS.values()), name.lower()))
 
 
-def choose_splits(name: object, found: Iterable[str]) -> list[str]:
+def choose_splits(name: object, found: Iterable[str], only_scored: bool = False) -> list[str]:
     """Of the splits found, the one to train on and the one, if any, to score on."""
 
     def rank(split: str) -> tuple[int, bool]:
@@ -45,11 +45,15 @@ def choose_splits(name: object, found: Iterable[str]) -> list[str]:
 
     found = sorted(found, key=lambda split: (rank(split), split))
     training = [split for split in found if _split_of(split) == "train"]
+    if only_scored and not training:  # then its best split is the whole set
+        training = sorted(filter(_split_of, found), key=lambda s: _split_of(s) != "test")[:1]
+        found = training
     if not training:
         raise BadInput(f"{name} has no training split; call one 'train'")
     if len(rivals := [split for split in training if rank(split) == rank(training[0])]) > 1:
         raise BadInput(f"{name} has several training splits, {', '.join(rivals)}; keep only one")
     scoring = [split for split in found if _split_of(split) in ("test", "val")]
+    scoring = [split for split in scoring if split not in training]
     scoring.sort(key=lambda split: (rank(split) != rank(training[0]), _split_of(split) != "test"))
     chosen = training[:1] + scoring[:1]
     if unused := [split for split in found if split not in chosen]:

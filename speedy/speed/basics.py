@@ -14,8 +14,13 @@ def brief(error: BaseException) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
 
 
+def _escaped(text: object) -> str:
+    """A name's control characters must not reach a terminal, nor break a line or a table."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print("\n".join(map(_escaped, str(message).split("\n"))), file=sys.stderr, flush=True)
 
 
 def now(device: torch.device) -> float:

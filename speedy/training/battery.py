@@ -14,13 +14,14 @@ from typing import Any
 
 from torch import nn
 
-from speedy.data.errors import BadInput, blame
-from speedy.data.load import load_data
+from speedy.data.errors import BadInput, _quietly, blame
+from speedy.data.load import load_as_stored
 from speedy.data.selection import Images, _runs_on
 from speedy.recipe.data import Data
 from speedy.recipe.settings import Hyp
 from speedy.speed.basics import say
-from speedy.training.checkpoints import _read_checkpoint, _stored_levels, save_checkpoint
+from speedy.training.checkpoints import _read_checkpoint, _Start, _stored_levels, save_checkpoint
+from speedy.training.checks import settings
 from speedy.training.device import choose_device
 from speedy.training.records import (
     _result_line,
@@ -51,7 +52,7 @@ def _check_replaceable(path: Path, results: Path | None) -> None:
         real = path.resolve()
         names = {path.name.lower(), real.name.lower()}
         # These may not be there yet.
-        reserved = names & {"results.jsonl", "results.jsonl.lock", "study.db"}
+        reserved = names & {"results.jsonl", "results.jsonl.lock", "scores.jsonl", "study.db"}
         taken = bool(reserved) or (results is not None and real in results.resolve().parents)
         if not taken and real.exists() and not (real.is_file() and real.stat().st_size == 0):
             try:
@@ -75,15 +76,35 @@ def _check_outputs(args: argparse.Namespace, results: Path | None, seeds: range)
             _check_replaceable(_checkpoint_path(args, seed), results)
 
 
-def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[Any], Images | None]:
-    """The stored runs of these settings, and the images as they had them."""
+def _runs_of(results: Path, h: Hyp, precision: str) -> list[Any]:
+    """The stored runs that had these settings and nothing of one's own, and went to the end."""
 
     def but_for_seed(h: Hyp, precision: str) -> str:
         return identity("", stored_settings(h), precision, seed=0)
 
-    runs = [run for run in read_results(results, runs_only=True) if not run["custom"]]
-    runs = [r for r in runs if but_for_seed(r["hyp"], r["precision"]) == but_for_seed(h, precision)]
+    runs = read_results(results, runs_only=True)
+    runs = [run for run in runs if not run["custom"] and not run.get("stopped")]
+    return [r for r in runs if but_for_seed(r["hyp"], r["precision"]) == but_for_seed(h, precision)]
+
+
+def _finished(results: Path, data: Data, h: Hyp, precision: str) -> tuple[list[Any], Images | None]:
+    """Those of them that had this set, and its images as they had them."""
+    runs = _runs_of(results, h, precision)
     return _runs_on(data, h, runs) if runs else ([], None)
+
+
+def _data_of(args: argparse.Namespace, overrides: Hyp, start: _Start | None) -> Data:
+    """A checkpoint brings its size and scale of pixels, and runs to resume their reading."""
+    stored = []
+    if args.resume:
+        precision = choose_device(args.device, args.precision)[1]
+        with _quietly():  # `_resume` names any damaged line
+            stored = _runs_of(
+                args.out / "results.jsonl", settings(args.recipe, **overrides), precision
+            )
+    size = args.image_size or (start.size if start else 0)
+    levels = _stored_levels(start.saved if start else None)
+    return load_as_stored(args.data, size, levels, getattr(args, "labels", None), stored)
 
 
 def _resume(
@@ -141,11 +162,10 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
     seeds = range(args.seed, args.seed + args.runs)
     _check_outputs(args, args.out and args.out / "results.jsonl", seeds)
     started = time.perf_counter()
-    start_from = getattr(args, "start_from", None)
-    levels = _stored_levels(_read_checkpoint(start_from)) if start_from else None
-    data = load_data(args.data, args.image_size, levels)
+    start = _Start.of(args.start_from) if getattr(args, "start_from", None) else None
+    data = _data_of(args, overrides, start)
     options = {key: getattr(args, key) for key in ("device", "precision", "compile", "eval_every")}
-    options["start_from"] = start_from
+    options["start_from"] = start
     options["load_seconds"] = time.perf_counter() - started
     done, data = _resume(args, data, overrides, seeds) if args.resume else ({}, data)
     for seed in (seed for seed in seeds if seed not in done):

@@ -8,7 +8,7 @@ import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -65,12 +65,27 @@ def _read_checkpoint(path: str | Path) -> dict[str, Any]:
         if not isinstance(saved.get("weights"), dict):
             raise ValueError("it lacks 'weights'")
         needed = "hyp image_shape classes scale precision"
-        used_if_there = ["recipe", "own", "levels"]  # the other fields may be anything
+        used_if_there = ["recipe", "own", "levels", "labels"]  # the other fields may be anything
         _check_record(saved.get("record"), needed, used_if_there)
         record = saved["record"]
         if [len(values) for values in record["scale"]] != [record["image_shape"][0]] * 2:
             raise ValueError("its 'scale' does not match its channels")
     return saved
+
+
+class _Start(NamedTuple):
+    """A checkpoint to fine-tune. It is read once, since a run may then save over its file."""
+
+    path: Any
+    saved: dict[str, Any]
+
+    @staticmethod
+    def of(given: Any) -> _Start:
+        return given if isinstance(given, _Start) else _Start(given, _read_checkpoint(given))
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return tuple(self.saved["record"]["image_shape"][1:])
 
 
 def _stored_levels(saved: dict[str, Any] | None) -> Levels:
@@ -123,6 +138,9 @@ def _take_over(net: nn.Module, saved: dict[str, Any], path: Any, data: Data) -> 
     record, weights = saved["record"], {_bare(k): tensor for k, tensor in saved["weights"].items()}
     if record["image_shape"][0] != data.train_images.shape[1]:
         raise BadInput(f"{path} takes images of {record['image_shape'][0]} channels; give it such")
+    if list(record["image_shape"][1:]) != list(data.train_images.shape[2:]):
+        then = "x".join(map(str, record["image_shape"][1:]))
+        say(f"{path} learnt from images of {then}, and these are of another size.")
     if list(record["classes"]) != list(data.classes):
         say(f"{data.name} has other classes than {path}, so the last layer starts afresh.")
         fresh = {_bare(name): tensor for name, tensor in net.state_dict().items()}

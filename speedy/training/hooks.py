@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from speedy.data.errors import BadInput
 from speedy.recipe.data import Scale
@@ -104,6 +103,9 @@ class _HookedRun(Run):
     def _new_optimizers(self, fused: bool) -> list[Any]:
         made = super()._new_optimizers(fused)
         self._schedulers = [part for part in made if not hasattr(part, "param_groups")]
+        if any(isinstance(part, ReduceLROnPlateau) for part in self._schedulers):
+            way_out = "keep it out of the list, and step it yourself in a callback"
+            raise BadInput(f"ReduceLROnPlateau needs a score at each step; {way_out}")
         return [part for part in made if hasattr(part, "param_groups")]
 
     def _scheduled_groups(self) -> list[dict[str, Any]]:
@@ -189,11 +191,3 @@ class _HookedRun(Run):
             if weight.grad is not None:
                 weight.grad = weight.grad.contiguous()  # L-BFGS takes a flat view
         return self._scaled(loss, len(self._inputs[0]))
-
-
-def _name_of(piece: Any) -> str:
-    """A function's name and a hash of its text, so that the report can tell two apart."""
-    name = getattr(piece, "__name__", type(piece).__name__)
-    with contextlib.suppress(OSError, TypeError):
-        name += " " + hashlib.sha256(inspect.getsource(piece).encode()).hexdigest()[:8]
-    return name

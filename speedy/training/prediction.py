@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -71,19 +72,29 @@ class _Exported(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, net: nn.Module, scale: Tensor) -> None:
+    def __init__(self, net: nn.Module, scale: Tensor, levels: Sequence[float]) -> None:
         super().__init__()
-        self.net = net
+        self.net, self.levels = net, list(levels)
         self.register_buffer("mean", scale[0, :, None, None].clone())
         self.register_buffer("std", scale[1, :, None, None].clone())
 
     def forward(self, images: Tensor) -> Tensor:
+        if self.levels:  # as the set was stretched for training
+            black, white = self.levels
+            images = ((images.to(self.mean.dtype) - black) / (white - black)).clamp(0, 1)
         return self.net((images - self.mean) / self.std)
 
 
-def export(net: nn.Module, record: dict[str, Any]) -> nn.Module:
-    """A copy of the net, in fp32 on the CPU, from images (N, C, H, W) in 0-1 to logits. No TTA."""
+def export(
+    net: nn.Module, record: dict[str, Any], levels: Sequence[float] | None = None
+) -> nn.Module:
+    """A copy of the net, in fp32 on the CPU, from images (N, C, H, W) to logits. No TTA.
+
+    If the record has `levels`, the pixels are the 16-bit or float values that the set had.
+    Otherwise, or with `levels=()`, they are from 0 to 1.
+    """
     while hasattr(net, "_orig_mod") or isinstance(net, nn.DataParallel):
         (net,) = net.children()
-    exported: Any = _Exported(copy.deepcopy(net), torch.tensor(record["scale"]) / 255)
+    levels = record.get("levels", ()) if levels is None else levels
+    exported: Any = _Exported(copy.deepcopy(net), torch.tensor(record["scale"]) / 255, levels)
     return exported.to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()

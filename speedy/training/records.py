@@ -96,7 +96,7 @@ _FIELDS: dict[str, Callable[[Any], bool]] = {  # those that are read again, and 
     "hyp": _is_hyp,
     "own": _of_type(dict),
     "custom": _of_type(bool),
-    "source_hash": _of_type(str, type(None)),
+    **dict.fromkeys(["source_hash", "labels"], _of_type(str, type(None))),
     "classes": _list_of(_of_type(str, int), least=2),
     "image_shape": _list_of(_of_type(int), least=3),
     "scale": _list_of(_list_of(_is_number, least=1), least=2),
@@ -183,6 +183,6 @@ def summary(accuracies: Sequence[float], recipe: str = "speedy") -> str:
     passed = sum(accuracy >= target(recipe) for accuracy in accuracies)
     return (
         f"{n} runs: mean {mean:.2%}, deviation {100 * deviation:.2f} points, "
-        f"95% interval {mean - reach:.2%} to {mean + reach:.2%}; "
+        f"95% interval {max(0, mean - reach):.2%} to {min(1, mean + reach):.2%}; "
         f"{passed} of {n} passed {target(recipe):.0%}"
     )

@@ -26,9 +26,9 @@ from speedy.recipe.data import Data
 from speedy.recipe.network import SpeedyResNet
 from speedy.recipe.schedule import Schedule
 from speedy.recipe.settings import Hyp
-from speedy.speed.basics import say
+from speedy.speed.basics import _escaped, say
 from speedy.speed.run import Run
-from speedy.training.checkpoints import _inherited, _read_checkpoint, _stored_levels, _take_over
+from speedy.training.checkpoints import _inherited, _Start, _stored_levels, _take_over
 from speedy.training.checks import _REPLACED_BY, settings
 from speedy.training.device import (
     PRECISIONS,
@@ -38,7 +38,8 @@ from speedy.training.device import (
     peak_memory,
     prepare,
 )
-from speedy.training.hooks import _HookedRun, _name_of
+from speedy.training.hooks import _HookedRun
+from speedy.training.pieces import _check_pieces, _name_of
 from speedy.training.prediction import finite, score
 from speedy.training.records import COLUMNS, FORMAT, source_hash
 
@@ -116,6 +117,9 @@ def _failure(run: Run, record: dict[str, Any]) -> str | None:
     luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
     if record["accuracy"] <= guess + luck < 1 and not brief_run:
         problem = f"it scores {record['accuracy']:.1%}, and a constant guess {guess:.1%}"
+        if record["accuracy"] + luck > guess + 0.1:  # it may as well have gained ten points
+            too_few = f"The {record['split']} set, of {len(labels):,}, is too small to tell"
+            return f"{too_few} whether this run learnt: {problem}."
         return f"This run learnt nothing: {problem}. Lower {rate}, or train for longer."
     return None
 
@@ -182,16 +186,16 @@ def _facts(run: Run, logits: Tensor, plain_logits: Tensor) -> dict[str, Any]:
     }
 
 
-def _own_facts(h: Hyp, own: dict[str, Any], trained: Tensor) -> dict[str, Any]:
+def _own_facts(
+    h: Hyp, own: dict[str, Any], names: dict[int, str], trained: Tensor
+) -> dict[str, Any]:
     """Which pieces were the caller's. The settings that they replaced are not listed as used."""
-    names = {piece: _name_of(value) for piece, value in own.items()}
+    named = {piece: names.get(id(value), str(value)) for piece, value in own.items()}
     if "indices" in own:
         digest = hashlib.sha256(trained.numpy().tobytes()).hexdigest()[:8]
-        names["indices"] = f"{len(trained):,} rows {digest}"
-    if "start_from" in own:
-        names["start_from"] = str(own["start_from"])
+        named["indices"] = f"{len(trained):,} rows {digest}"
     unused = dict.fromkeys(key for piece in own for key in _REPLACED_BY.get(piece, ()))
-    return {"hyp": h | unused, "own": names, "custom": bool(own)}
+    return {"hyp": h | unused, "own": named, "custom": bool(own)}
 
 
 def train(
@@ -232,9 +236,15 @@ def train(
         callback(run), after every step: see `run.batch`, `run.loss` and `run.stop()`
     """
     own: dict[str, Any] = dict(make_model=make_model, make_optimizer=make_optimizer, loss=loss)
-    own |= dict(augment=augment, rate=rate, indices=indices, start_from=start_from)
+    own |= dict(augment=augment, rate=rate)
+    _check_pieces(**own, callback=callback)
+    names = {id(piece): _name_of(piece) for piece in (*own.values(), callback)}  # before they run
+    start = _Start.of(start_from) if start_from else None
+    start_from, saved = start or (None, None)
+    own |= dict(indices=indices, start_from=start_from)
     own = {piece: value for piece, value in own.items() if value is not None}
-    saved = _read_checkpoint(start_from) if start_from else None
+    if not -(2**63) <= seed < 2**64:
+        raise BadInput(f"seed must fit in 64 bits, not {seed}")
     if saved:
         recipe, inherited = _inherited(saved["record"], recipe)
         overrides = inherited | overrides
@@ -247,13 +257,18 @@ def train(
 
     with _own_random_state():
         with clocks.on("setup"):
-            data = _as_data(data, _stored_levels(saved))
+            data = given = _noted(
+                _as_data(data, _stored_levels(saved), start.size if start else None)
+            )
             h = settings_for(data, recipe, overrides)
             data, fingerprint, trained, scored, *_ = identify(data, h, indices)
             name, split = prepare(where), "validation" if h["validation"] else "test"
             sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} {split}"
-            show(f"{data.name}, {sizes} images | {recipe} | {name} | {precision} | seed {seed}")
+            run_is = f"{recipe} | {name} | {precision} | seed {seed}"
+            show(f"{_escaped(data.name)}, {sizes} images | {run_is}")
             show(_first_classes(data.classes))
+            if given.labels_from:
+                show(f"Labels from {_escaped(given.labels_from)}")
             torch.manual_seed(seed)
             build = make_model or functools.partial(_stock_net, h)
             net = build(data.train_images.shape[1], len(data.classes))
@@ -281,9 +296,12 @@ def train(
 
     record = dict(format=FORMAT, recipe=recipe, seed=int(seed), source_hash=source)
     record |= dict(data_hash=fingerprint, split=split, device=name, precision=precision)
-    record |= _facts(run, logits, plain_logits) | dict(levels=list(_noted(data).levels))
+    record |= _facts(run, logits, plain_logits) | dict(levels=list(given.levels))
+    record |= dict(
+        labels=given.how.labels, labels_from=given.labels_from, read_as=given.how.release
+    )
     record |= {f"{clock}_seconds": seconds for clock, seconds in clocks.items()}
-    record |= _own_facts(h, own, trained) | dict(history=history)
+    record |= _own_facts(h, own, names, trained) | dict(history=history)
     scores = f"{record['accuracy']:.2%} with TTA, {record['accuracy_no_tta']:.2%} without"
     show(f"Accuracy {scores} | {run.flops / 1e15:.3g} PFLOP")
     show(" | ".join(f"{clock} {clocks[clock]:.2f} s" for clock in ("train", "eval", "setup")))

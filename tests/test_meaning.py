@@ -1,0 +1,133 @@
+"""Results that mean what they say: which runs count as one, and what a saved net expects."""
+
+import functools
+import re
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import main
+from lab import report
+from tests.datasets import arrays
+from tests.helpers import FLAGS, ROOT, train
+
+
+def test_a_stopped_run_is_neither_resumed_nor_pooled(tiny_file, tmp_path, capsys):
+    _, stopped = train(tiny_file, callback=lambda run: run.stop())
+    main.append_result(results := tmp_path / "results.jsonl", stopped)
+    assert main.main(["--data", tiny_file, *FLAGS, "--out", str(tmp_path), "--resume"]) == 0
+    assert "0 of 1 runs" in capsys.readouterr().out
+    early, whole = report.pooled(main.read_results(results))
+    assert "stopped after 1 steps" in early and "stopped" not in whole
+
+
+def scaled(gain):
+    return lambda logits, targets: (gain * main.losses_of(logits, targets, 0)).flatten()
+
+
+def weighted(gain):
+    return nn.CrossEntropyLoss(torch.full((10,), gain), reduction="none")
+
+
+def by_a_global(gain):
+    return eval("lambda logits, targets: GAIN * logits.sum(1)", {"GAIN": gain})
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        scaled,
+        weighted,
+        by_a_global,
+        lambda gain: scaled(torch.tensor([gain])),
+        lambda gain: functools.partial(main.losses_of, smoothing=gain),
+        lambda gain: lambda logits, targets, inner=scaled(gain): inner(logits, targets),  # noqa: B008
+    ],
+)
+def test_pieces_from_one_factory_are_one_only_if_their_values_are(factory):
+    first, again, other = (main._name_of(factory(gain)) for gain in (0.1, 0.1, 0.2))
+    assert first == again != other
+
+
+def test_and_so_the_report_keeps_them_apart(tiny):
+    runs = [(0, 1.0), (1, 1.0), (0, 2.0)]
+    records = [train(tiny, seed=seed, loss=scaled(gain), epochs=0.3)[1] for seed, gain in runs]
+    assert [*map(len, report.pooled(records).values())] == [2, 1]
+
+
+@pytest.mark.parametrize("dtype, low, step", [("uint16", 1000, 8), ("float32", -3, 0.02)])
+def test_export_takes_deep_pixels_as_the_set_has_them(dtype, low, step):
+    x, y = arrays(40, (12, 12, 3), 2)
+    deep = (low + step * x.astype(float)).astype(dtype)
+    net, record = train((deep, y))
+    as_bytes, raw = (torch.tensor(array).permute(0, 3, 1, 2) for array in (x, deep))
+    expected = main.predict(net, record, as_bytes, tta=1)
+    for levels, images in ((None, raw), ((), as_bytes / 255)):
+        logits = main.export(net, record, levels)(images)
+        torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.slow
+def test_the_manuals_onnx_is_one_file_for_any_batch(tiny, tmp_path, monkeypatch):
+    from onnx.reference import ReferenceEvaluator
+
+    net, record = train(tiny, width=4)
+    monkeypatch.chdir(tmp_path)
+    code = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/python.md").read_text())[-1]
+    exec(code, {"torch": torch, "export": main.export, "net": net, "record": record})
+    assert [path.name for path in tmp_path.iterdir()] == ["net.onnx"]
+    model = ReferenceEvaluator("net.onnx")
+    for images in (tiny.test_images[:1], tiny.test_images[:3]):
+        (logits,) = model.run(None, {"images": (images / 255).contiguous().numpy()})
+        np.testing.assert_allclose(logits, main.predict(net, record, images, tta=1), atol=1e-4)
+
+
+def test_fine_tuning_keeps_the_size_and_every_run_starts_alike(tiny_file, tmp_path):
+    def run(*words):
+        assert main.main(["--data", tiny_file, *FLAGS, *map(str, words)]) == 0
+
+    run("--image-size", 20, "--save", start := tmp_path / "b-seed0.pt")
+    expected, record = train(tiny_file, start_from=start, seed=1)
+    assert record["image_shape"] == [3, 20, 20]
+    run("--start-from", start, "--save", tmp_path / "b.pt", "--runs", 2)
+    net, _ = main.load_checkpoint(tmp_path / "b-seed1.pt")
+    torch.testing.assert_close(net.state_dict(), expected.state_dict(), atol=0, rtol=0)
+    run("--start-from", start, "--save", start, "--image-size", 24)
+    assert main.load_checkpoint(start)[1]["image_shape"] == [3, 24, 24]
+
+
+def on_a_plateau(net):
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-3)
+    return [optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)]
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        ({"indices": [0, 1] * 64}, "pass booleans"),
+        ({"indices": torch.ones(128, dtype=torch.uint8)}, "pass booleans"),
+        ({"rate": 0.5}, "lambda done: 0.5"),
+        ({"callback": []}, "callback must be a function"),
+        ({"make_optimizer": on_a_plateau}, "in a callback"),
+        ({"seed": 10**20}, "64 bits"),
+    ],
+)
+def test_a_mistaken_piece_is_refused_with_the_way_out(tiny, options, words):
+    with pytest.raises(main.BadInput, match=words):
+        train(tiny, **options)
+
+
+@pytest.mark.parametrize(
+    "count, accuracy, words",
+    [(18, 10 / 18, "too small to tell"), (18, 1 / 3, "too small"), (900, 0.34, "learnt nothing")],
+)
+def test_a_small_test_set_cannot_show_that_nothing_was_learnt(count, accuracy, words):
+    data = main.Data(None, None, None, torch.arange(count) % 3, list("abc"), "")
+    run = type("Run", (), {"data": data, "make_optimizer": True, "step": 100})
+    assert words in main._failure(run, {"accuracy": accuracy, "test_loss": 1, "split": "test"})
+
+
+def test_an_interval_stays_within_0_and_100():
+    assert "0.00% to 100.00%" in main.summary([0.3, 0.9])

@@ -1,26 +1,36 @@
+import csv
 import re
 import shlex
+import shutil
+import subprocess
 import sys
 
 import pytest
+import torch
 
 import main
 from tests.helpers import ROOT
 
+ALIASES = f"""
+python() {{ {shlex.quote(sys.executable)} "$@"; }}
+speedy-cifar() {{ python main.py "$@"; }}
+"""
+
 
 @pytest.mark.slow
-def test_every_example_runs(tmp_path, monkeypatch, capsys):
+def test_every_example_runs(tmp_path, monkeypatch, capfd):
     monkeypatch.setitem(sys.modules, "speedy_cifar", main)
     monkeypatch.chdir(tmp_path)
+    shutil.copy(ROOT / "main.py", tmp_path)
+    shutil.copytree(ROOT / "lab", tmp_path / "lab")
     names = {}
-    for kind, code in re.findall(
-        r"(?s)```(\w+)\n(.*?)```", (ROOT / "docs/examples.md").read_text()
-    ):
+    page = (ROOT / "docs/examples.md").read_text()
+    for kind, code in re.findall(r"(?s)```(\w+)\n(.*?)```", page):
         if kind == "python":
             exec(code, names)
         else:
-            assert not any(main.main(shlex.split(line)[1:]) for line in code.splitlines())
-    said = capsys.readouterr().out
+            subprocess.run(["bash", "-ec", ALIASES + code], check=True)
+    said = capfd.readouterr().out
     trained, loaded = re.findall(r"Accuracy (\S+)", said)[-2:]
     assert trained == loaded
     for words in ("AdamW 3 runs", "[1000, 10]", "0.png\tcoarse rows", "This is coarse columns"):
@@ -28,3 +38,17 @@ def test_every_example_runs(tmp_path, monkeypatch, capsys):
     assert int(re.search(r"worst tenth: (\d+)%", said)[1]) > 40  # chance finds 10
     assert int(re.search(r"ResNet-18 (\d+)%", said)[1]) > 70
     assert "SAM " in said and "At random 2 runs" in said
+
+    program = torch.export.load("net.pt2").module()
+    for count in (1, 2, 7):
+        images = torch.rand(count, 3, 20, 20)
+        torch.testing.assert_close(program(images), names["plain"](images))
+
+    (scores,) = main.read_results(tmp_path / "runs/scores/scores.jsonl")
+    assert f"calibration error {scores['calibration_error']:.2%}" in said
+    (suspects,) = tmp_path.glob("runs/labels/collect-*/suspects-0-3.csv")
+    worst = next(csv.DictReader(suspects.read_text("utf-8-sig").splitlines()))
+    assert (worst["path"], worst["rival"]) == ("patterns/coarse columns/10.png", "coarse rows")
+    (kept,) = tmp_path.glob("runs/study/scripts/*.py")
+    assert "F.relu(" in kept.read_text() and kept.read_text() != (ROOT / "main.py").read_text()
+    assert said.count("against the first, seed for seed") == 2

@@ -2,6 +2,8 @@
 
 import itertools
 import re
+import unicodedata
+from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +24,11 @@ UNUSED = "unused"  # the split of a row whose own is none that we know
 def letters(heading: str) -> str:
     """What a heading loosely is: `Label (old)` and `class_2` are `label` and `class`."""
     return "".join(filter(str.isalpha, re.sub(r"[(\[].*", "", folded(heading))))
+
+
+def _narrow(value: Any) -> str:
+    """East Asian keyboards also type wide letters and digits."""
+    return unicodedata.normalize("NFKC", str(value))
 
 
 def is_number(value: Any) -> bool:
@@ -83,16 +90,34 @@ def same_classes(a: Sequence[Any], b: Sequence[Any]) -> bool:
 
 
 def _one_hot(columns: list[Column]) -> list[Column]:
-    """As one column of their headings, if each row marks just one of them."""
-    if len(columns) < 2 or any({*map(whole, map(str, c.distinct))} - {"0", "1"} for c in columns):
+    """As one column of their headings, if each row marks just one. A damaged row gets none."""
+    if len(columns) < 2:
         return []
     labels = []
     for row in zip(*(column.values for column in columns), strict=True):
         marks = [whole(str(mark)) for mark in row]
-        if marks.count("1") != 1:
+        if {*marks} - {"0", "1"}:
+            labels.append("")
+        elif marks.count("1") == 1:
+            labels.append(columns[marks.index("1")].heading)
+        else:
             return []
-        labels.append(columns[marks.index("1")].heading)
-    return [Column(f"{columns[0].heading} to {columns[-1].heading}, one-hot", 0, labels)]
+    heading = f"{columns[0].heading} to {columns[-1].heading}, one-hot"
+    return [Column(heading, 0, labels)] if labels.count("") <= len(labels) / 10 else []
+
+
+def _marks_joined(columns: list[Column]) -> list[Column]:
+    """With those of 0s and 1s as one, if they are one-hot; the rest are other facts."""
+
+    def is_of_marks(column: Column) -> bool:
+        counts = Counter(column.values)
+        marks = sum(counts[value] for value in counts if whole(str(value)) in ("0", "1"))
+        return marks >= 0.9 * len(column.values)
+
+    marks = [*filter(is_of_marks, columns)]
+    if joined := _one_hot(marks):
+        return joined + [c for c in columns if c not in marks and like_classes(c.values)]
+    return columns
 
 
 def _by_heading(columns: list[Column]) -> list[Column]:
@@ -131,6 +156,8 @@ def _naming_folders(columns: list[Column], classes: Collection[str]) -> list[Col
 
 def chosen(columns: list[Column], name: str) -> list[Column]:
     """By its heading, in any case, or else by its number."""
+    if name.endswith(", one-hot"):
+        columns = _marks_joined(columns)
     return (
         [column for column in columns if column.heading == name]
         or [column for column in columns if folded(column.heading) == folded(name)]
@@ -145,7 +172,7 @@ def candidates(columns: list[Column], classes: Collection[str] = ()) -> list[Col
     headless = all(column.heading == str(column.number) for column in columns)
     if not columns:
         return []
-    found = _by_place(columns) if headless else _by_heading(columns) or columns
+    found = _by_place(columns) if headless else _by_heading(columns) or _marks_joined(columns)
     found.sort(key=lambda c: LABELS.index(c.word) if c.word in LABELS else len(LABELS))
     if classes:
         texts = [column for column in columns if column.is_text and len(column.distinct) > 1]
@@ -172,6 +199,15 @@ def refuse_captions(source: str, values: Sequence[Any]) -> None:
         raise Refusal(f"{problem}, as captions or ids would; {way_out}")
 
 
+def odd_labels(values: Collection[str]) -> list[str]:
+    """A note, if a few labels among whole numbers are something else, as #DIV/0! is."""
+    counts = Counter(values)
+    odd = [label for label in counts if not re.fullmatch("-?[0-9]+", whole(label))]
+    if odd and sum(map(counts.__getitem__, odd)) <= len(values) / 10:
+        return [f"Among labels that are numbers, {odd[0]!r} is a class too; if not, correct it."]
+    return []
+
+
 def no_such_column(name: str, columns: list[Column]) -> Refusal:
     names = ", ".join(dict.fromkeys(column.heading for column in columns))
     return Refusal(f"no column of labels is called {name!r}; give --labels one of {names}")
@@ -192,7 +228,7 @@ def _as_splits(column: Column, split_of: SplitOf) -> dict[Any, str | None]:
     if column.is_headed or (len(column.distinct) > 9 and not headed):
         return {}
     unknown = UNUSED if column.word == "split" else None
-    kinds = {value: split_of(str(value)) or unknown for value in column.distinct}
+    kinds = {value: split_of(_narrow(value)) or unknown for value in column.distinct}
     known = set(kinds.values()) - {unknown}
     by_cells = "train" in known and len(known) > 1 and unknown not in kinds.values()
     return kinds if (headed and known) or by_cells else {}

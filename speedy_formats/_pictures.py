@@ -13,7 +13,9 @@ _Files = list[PurePath]
 
 
 def whole(text: str) -> str:
-    """A spreadsheet writes 007 as 7, and 7 as 7.0 or 7,00."""
+    """A spreadsheet writes 007 as 7, and 7 as 7.0, 7,00 or 7.00E+00."""
+    if re.fullmatch(r"-?\d(\.\d+)?[eE]\+\d\d", text):
+        text = f"{float(text):f}"
     match = re.fullmatch(r"\+?(-?)0*(\d+)([.,]0+)?", text)
     return match[1] + match[2] if match else text
 

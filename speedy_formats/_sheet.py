@@ -172,6 +172,31 @@ def _of_files(rivals: list[Column], width: int, pictures: Pictures) -> Column:
     return first
 
 
+def _headings(
+    lines: list[list[str]], first: int, of_files: list[int], pictures: Pictures
+) -> tuple[list[str], int]:
+    """Any headings, and where the rows start. `first` is the first row whose picture is there.
+
+    Titles may stand above the headings, and rows whose pictures are absent below them.
+    """
+    if above := [i for i in range(first) if {*map(letters, lines[i])} & {*LABELS}]:
+        headings = lines[above[-1]]
+        return headings if len(headings) > 1 else [], above[-1] + 1
+    below = {pair for cells in lines[first:] for pair in enumerate(cells)} if first > 1 else set()
+
+    def is_a_row(i: int) -> bool:
+        if any(PurePath(cell).suffix.lower() in pictures.suffixes - {""} for cell in lines[i]):
+            return True
+        others = [pair for pair in enumerate(lines[i]) if pair[0] not in of_files]
+        alike = all(pair in below or is_number(pair[1]) or pair[1] == "-" for pair in others)
+        return alike and i > 0 and sum(map(bool, lines[i - 1])) > 1  # headings may be numbers too
+
+    start = first
+    while start and is_a_row(start - 1):
+        start -= 1
+    return lines[start - 1] if start and len(lines[start - 1]) > 1 else [], start
+
+
 def _as_sheet(lines: list[_Line], pictures: Pictures) -> Sheet | None:
     matches = _matches([cells for _, cells in lines], pictures)
     likely = [place for place in sorted(matches) if matches[place] > max(matches.values()) / 2]
@@ -183,12 +208,7 @@ def _as_sheet(lines: list[_Line], pictures: Pictures) -> Sheet | None:
         return len(cells) >= min(width, 2) and all(pictures.named(_cell(cells, p)) for p in likely)
 
     first = next((i for i, (_, cells) in enumerate(lines) if is_a_row(cells)), 0)
-    # Titles may stand above the headings, and rows whose pictures are absent below them.
-    above = [i for i in range(first) if {*map(letters, lines[i][1])} & {*LABELS}]
-    start = above[-1] + 1 if above else first
-    headings = lines[start - 1][1] if start and len(lines[start - 1][1]) > 1 else []
-    if any(PurePath(cell).suffix.lower() in pictures.suffixes - {""} for cell in headings):
-        headings, start = [], start - 1  # it is a row, whose picture is absent
+    headings, start = _headings([cells for _, cells in lines], first, likely, pictures)
     rows = [line for line in lines[start:] if line[1] != headings]
     names = headings or [str(place + 1) for place in range(max(width, likely[-1] + 1))]
     names = names + [""] * (likely[-1] + 1 - len(names))

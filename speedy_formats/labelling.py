@@ -117,6 +117,7 @@ def _tidied(labels: dict[PurePath, str], notes: list[str]) -> dict[PurePath, str
     """A label's text is kept whole. Only a column of whole numbers loses a float's `.0`."""
     if all(re.fullmatch(r"[-+]?\d+([.,]0+)?", label) for label in set(labels.values())):
         labels = {file: re.sub(r"^\+|[.,]0+$", "", label) for file, label in labels.items()}
+    notes += _columns.odd_labels(labels.values())
     words = {label for label in labels.values() if len(label) > 1}  # a and A are two letters
     if pair := _spelt_alike(words, str.casefold):
         raise Refusal("the labels {!r} and {!r} differ only by case; use one".format(*pair))

@@ -76,9 +76,12 @@ def _pixels(table: Any, headed: bool, wanted: str | None) -> tuple[Any, list[Col
         pixels = np.stack([np.array(cell.split(), np.float32) for cell in cells])
     else:
         if headed:
-            forms = [re.sub(r"\d+", "0", name) for name in table.column_names]
+            names = table.column_names
+            forms = [re.sub(r"\d+", "0", name) for name in names]
             usual = statistics.mode(forms)
             places = [place for place in places if forms[place] == usual]
+            if usual.count("0") == 1:  # sorted as text, pixel10 would come before pixel2
+                places.sort(key=lambda place: int(re.sub(r"\D", "", names[place])))
         if not _channels(len(places)) and len(places) == table.num_columns:
             places.remove(_label_place(table, wanted))
         pixels = np.stack([table.column(p).to_numpy().astype(np.float32) for p in places], 1)
@@ -110,13 +113,15 @@ def _held(array: Any) -> Array:
     return Array(array.shape, array.itemsize, lambda: array)
 
 
-def _labels(column: Column) -> Any:
-    labels = np.array(column.values)
-    return labels if column.is_text else labels.astype(float)
+def _label_arrays(labels: dict[str, list[str]]) -> dict[str, Array]:
+    """They are numbers only if those of every split are, or the splits would not agree."""
+    numbers = all(is_number(label) for split in labels.values() for label in set(split))
+    return {name: _held(np.array(labels[name], float if numbers else str)) for name in labels}
 
 
 def read(files: dict[str, Opener], request: Request) -> Found:
     arrays: dict[str, Array] = {}
+    labels: dict[str, list[str]] = {}
     notes, source, planar = [], "", None
     for name, opener in files.items():
         with naming(name):
@@ -138,6 +143,7 @@ def read(files: dict[str, Opener], request: Request) -> Found:
                 continue
             column = _columns.the_one(found)
         source = source or f"the column {column.heading!r} of {name}"
+        notes += _columns.odd_labels([*filter(None, column.values)])
         rows_of = defaultdict(list)
         own = "train" if request.lone_file else ""  # a lone file is the whole set, by any name
         for row, kind in enumerate(kinds or [None] * len(images)):
@@ -146,7 +152,6 @@ def read(files: dict[str, Opener], request: Request) -> Found:
         if left := len(images) - sum(map(len, rows_of.values())):
             notes.append(f"{name}: {left:,} images have no label or split, and are not used.")
         for kind, rows in rows_of.items():
-            labels = _labels(column._replace(values=[column.values[row] for row in rows]))
             arrays[f"{name}/{kind}/x"] = _held(images[rows])
-            arrays[f"{name}/{kind}/y"] = _held(labels)
-    return Found(arrays=arrays, notes=notes, source=source)
+            labels[f"{name}/{kind}/y"] = [column.values[row] for row in rows]
+    return Found(arrays=arrays | _label_arrays(labels), notes=notes, source=source)

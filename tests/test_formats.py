@@ -345,7 +345,7 @@ def test_a_table_as_people_save_it(tmp_path, text, encoding):
         (CLEAN + "1,café\n", "line 6"),
         (CLEAN.replace("2,dog", "2,Dog"), "only by case"),
         ("id,age,kind\n0,4,a\n1,5,b\n", "age, kind"),
-        ("id,label\n", "no class folders"),
+        ("id,label\n", "labels none of its images"),
     ],
 )
 def test_an_ambiguous_table_is_refused_with_its_cause(tmp_path, capsys, text, words):

@@ -138,6 +138,47 @@ def test_numbered_one_hot_columns(tmp_path):
     assert labels_of(tmp_path) == ["Label 1", "Label 1", "Label 2", "Label 2"] * 3
 
 
+@pytest.mark.parametrize("suffix", ["", ".png"])
+@pytest.mark.parametrize("absent", [0, 1, 3])
+@pytest.mark.parametrize("first, second", [("cat", "dog"), ("0", "1")])
+def test_rows_of_absent_pictures_are_not_the_headings(tmp_path, first, second, absent, suffix):
+    above = ["Pets,,", f"file,{first},{second}", *[f"gone{suffix},0,1"] * absent]
+    table(loose(tmp_path) / "t.csv", "\n".join(above), f"{{i}}{suffix},{{not_half}},{{half}}")
+    assert labels_of(tmp_path) == [first, first, second, second] * 3
+
+
+def test_one_hot_columns_among_others(tmp_path, capsys):
+    path, halves = loose(tmp_path) / "t.csv", ["cat", "cat", "dog", "dog"] * 3
+    table(path, "file,cat,dog,note", "{i}.png,{not_half:.2E},{half:.2E},seen {i} times")
+    assert labels_of(tmp_path) == halves
+    table(path, "file,cat,dog,by", "{i}.png,{not_half},{half},{who}")
+    assert "cat to dog, one-hot, by" in refusal(tmp_path)
+    assert labels_of(tmp_path, labels="cat to dog, one-hot") == halves
+    table(path, "file,cat,dog", "{i}.png,{not_half},{half}")
+    path.write_text(path.read_text().replace("3.png,0,1", "3.png,0,#REF!"))
+    assert sum(map(len, read(tmp_path))) == 11
+    assert "lack an image or label, as line 5" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("odd", ["#DIV/0!", "about 1", "\uff11"])
+def test_a_stray_label_among_numbers_is_pointed_out(tmp_path, capsys, odd):
+    table(path := loose(tmp_path) / "t.csv", "file,label", "{i}.png,{half}")
+    read(tmp_path)
+    assert "is a class too" not in capsys.readouterr().err
+    path.write_text(path.read_text().replace("3.png,1", f"3.png,{odd}"), encoding="utf-8")
+    read(tmp_path)
+    assert f"{odd!r} is a class too" in capsys.readouterr().err
+
+
+def test_columns_of_pixels_go_by_their_numbers(tmp_path):
+    order = sorted(range(81), key=str)
+    rows = np.column_stack([X[..., 0].reshape(12, 81)[:, order], Y])
+    heading = ",".join([*(f"pixel{n}" for n in order), "label"])
+    for split in ("train", "test"):
+        np.savetxt(tmp_path / f"{split}.csv", rows, "%d", ",", header=heading, comments="")
+    assert (main.load_data(tmp_path).train_images[:, 0].numpy() == X[..., 0]).all()
+
+
 def test_a_lone_column_is_the_labels_even_if_it_looks_like_splits(tmp_path):
     table(loose(tmp_path) / "t.csv", "file,is_valid", "{i}.png,{half}")
     assert labels_of(tmp_path) == list("0011" * 3)

@@ -36,6 +36,10 @@ def read_folders(
     pictures = _only_pictures(files)
     readings = (_old_reading if how.release else _readings)(files, pictures, path, how)
     if not readings:
+        tables = [f for f in files if _TABLE.search(f.name) and f.suffix.lower() != ".txt"]
+        if pictures and tables and how.labels != "folders":
+            problem = f"{path} has no class folders, and {tables[0].name} labels none of its images"
+            raise BadInput(f"{problem}; give it a column of their file names, and one of labels")
         if pictures or how.labels == "folders":
             raise _no_classes(path)
         raise BadInput(f"{path} holds no images, arrays or Parquet files; check --data")

@@ -3841,12 +3841,11 @@ def _read_tables(tables: Files, pictures: Files, path: Path, folders: _Reading, 
     """What they say of labels and splits; None if the class folders must do without them."""
     classes = set(folders.labels.values())
     only_shelves = all(map(_is_shelf, classes))
-    classed = {
-        file: (_split_of(split), label)
-        for split, labels in folders.splits.items()
-        for file, label in labels.items()
-        if how.labels == "folders" or not (only_shelves or _are_stores(classes))
-    }
+    classed: dict[PurePath, tuple[Any, str]] = {}
+    if how.labels == "folders" or not (only_shelves or _are_stores(classes)):
+        for split, labels in folders.splits.items():
+            kind = _split_of(split)
+            classed |= {file: (kind, label) for file, label in labels.items()}
     try:
         formats = _formats(f"a table of labels, such as {next(iter(tables))},")
         request = formats.Request(None if how.labels == "folders" else how.labels, _split_of)

@@ -1,6 +1,9 @@
 """Where labels and splits come from: one right reading, or a refusal that names each."""
 
+import contextlib
+import cProfile
 import json
+import pstats
 import shutil
 
 import numpy as np
@@ -227,15 +230,20 @@ def test_a_stray_quote_is_named_by_its_line(tmp_path, rows, closed):
     assert "line 4 opens a quote" in refusal(tmp_path)
 
 
-def test_namesakes_are_each_looked_at_a_few_times(tmp_path, monkeypatch):
-    from speedy_formats import _pictures
+@pytest.mark.parametrize("labels", [None, "label"])
+@pytest.mark.parametrize("cell", ["{i}/{side}.png", "{side}.png"])
+def test_the_work_on_namesakes_is_linear(tmp_path, labels, cell):
+    def calls(count):
+        root, pairs = tmp_path / str(count), [(i, side) for i in range(count) for side in "ab"]
+        put(root, *(f"{i}/{side}.png" for i, side in pairs))
+        lines = [f"{cell.format(i=i, side=side)},{side}" for i, side in pairs]
+        (root / "t.csv").write_text("\n".join(["file,label", *lines]))
+        with cProfile.Profile() as profile, contextlib.suppress(main.BadInput):
+            main.load_data(root, labels=labels)
+        return pstats.Stats(profile).total_calls
 
-    names = [f"{i}/{side}.png" for i in range(100) for side in "ab"]
-    (put(tmp_path, *names) / "t.csv").write_text("\n".join(f"{n},{n[-5]}" for n in names))
-    looks, real = [], _pictures._folder_above
-    monkeypatch.setattr(_pictures, "_folder_above", lambda *a: looks.append(1) or real(*a))
-    assert main.load_data(tmp_path, labels="2").classes == ["a", "b"]
-    assert 200 <= len(looks) < 10 * 200  # each against each would be 20,000 a pass
+    calls(2)  # for the imports
+    assert 2 < calls(160) / calls(40) < 4.5  # each against each would give up to 16
 
 
 def beside(root, names, heading):

@@ -81,6 +81,7 @@ def test_an_edited_copy_is_searched_and_ablated_and_its_text_is_kept(ask, tmp_pa
     assert kept == [text, script.read_text()] and len(later["paired"]) == 1 and not trained
 
 
+@pytest.mark.slow
 def test_an_edit_counts_or_is_said_not_to(ask, words, tmp_path, capsys):
     script, width = tmp_path / "mine.py", re.search(r'    "width": \d+,', SOURCE)[0]
     script.write_text(SOURCE)

@@ -11,9 +11,9 @@ run: .venv/run.stamp
 	$(BIN)/python main.py $(ARGS)
 
 # Most tests are too small to keep two threads busy, so two workers with one each finish sooner.
-# Freed memory is kept, which spares a page fault for each new tensor. ARGS='-m ""' runs them all.
+# Freed memory is kept, in huge pages, which spares new tensors their page faults. ARGS='-m ""' runs them all.
 test: export OMP_NUM_THREADS = 1
-test: export GLIBC_TUNABLES = glibc.malloc.trim_threshold=1000000000:glibc.malloc.mmap_threshold=33554432
+test: export GLIBC_TUNABLES = glibc.malloc.trim_threshold=2000000000:glibc.malloc.mmap_max=0:glibc.malloc.hugetlb=1
 test: .venv/dev.stamp
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
 

@@ -1,8 +1,11 @@
 """The fused kernels in Triton's interpreter. tests/test_kernels.py runs this, with it on."""
 
+import dataclasses
+
 import pytest
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
+from triton.runtime import interpreter
 
 import main
 from lab.fp16 import TensorCores
@@ -17,6 +20,24 @@ def new_memory_is_nan():
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def no_idle_work(monkeypatch):
+    """Half of the interpreter's time goes on two things that change no result."""
+    builder, Function = interpreter.interpreter_builder, interpreter.InterpretedFunction
+    # It works out whether each integer overflows, and outside its debug mode ignores the answer.
+    options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+    monkeypatch.setattr(builder, "options", options)
+
+    def call(helper, *args, **kwargs):
+        """A launch patches the language for main.py, and each call of a helper would again."""
+        if helper.fn.__module__ == main.__name__:
+            return helper.rewrite()(*args, **kwargs)
+        return real(helper, *args, **kwargs)
+
+    real = Function.__call__
+    monkeypatch.setattr(Function, "__call__", call)
 
 
 class TestValues(Checks):

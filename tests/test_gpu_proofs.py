@@ -11,6 +11,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import main
 from lab import cost
 from lab.fp16 import TensorCores
+from lab.winograd import Winograd
 from tests.helpers import Watch, every_recipe, finish, started, train
 
 
@@ -187,7 +188,7 @@ def test_fp16_gradients_at_full_size_neither_overflow_nor_vanish(demo, recipe):
         torch.manual_seed(0)
         run = main.Run(main.SpeedyResNet(h), demo, h, dtype)
         run.start(0)
-        with TensorCores():
+        with Winograd(), TensorCores():  # the first only makes the second's fp32 products sooner
             next(run.epoch())
         grads.append([p.grad for p in run.net.parameters() if p.grad is not None])
     for half, full in zip(*grads, strict=True):

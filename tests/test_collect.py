@@ -32,6 +32,7 @@ def test_the_scores_of_runs_whose_truth_is_known():
     assert scores["rival"].tolist() == [1, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_it_finds_corrupted_labels_and_the_report_shows_them(tmp_path):
     names = ["<script>", *"bcdefghij"]
     rng, y = np.random.default_rng(0), np.arange(900) % 10

@@ -163,6 +163,7 @@ def test_no_operation_first_runs_on_the_training_clock(tiny, recipe, precision, 
 
 
 @every_recipe
+@pytest.mark.slow
 def test_live_tensors_fit_two_gib_with_the_kernel_or_without(recipe):
     ways = {}, {"fused": False}, {"fused": False, "mask_pool": False}
     fused, tuned, plain = (cost.count(main.settings(recipe, **way))["peak"] for way in ways)

@@ -72,6 +72,7 @@ def test_each_setting_has_a_line_and_a_reason():
 
 
 @pytest.mark.parametrize("flags", [[], ["--speed"]])
+@pytest.mark.slow
 def test_the_short_file_trains_as_main_does(tiny, tmp_path, monkeypatch, flags):
     if not flags:
         unstack(monkeypatch, main)

@@ -37,6 +37,7 @@ print(main.check_pool_kernel(torch.device("cpu"), torch.float16, 1))"""
     assert "it is slower here" in done.stdout  # the start-up check got past the values
 
 
+@pytest.mark.slow
 def test_the_form_that_inductor_gets():
     pool = torch.compile(main.best_pool, fullgraph=True, dynamic=False, backend="aot_eager")
     check_against_pytorch(pool, dtypes=[torch.float32])
@@ -44,6 +45,7 @@ def test_the_form_that_inductor_gets():
 
 @pytest.mark.parametrize("backward", [False, True])
 @pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.slow
 def test_it_builds_for_a100_and_h100_with_wide_loads(architecture, backward):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget

@@ -214,6 +214,7 @@ def test_the_figures_of_a_card_are_read():
 
 
 @pytest.mark.parametrize("release", [SECOND])
+@pytest.mark.slow
 def test_a_lone_copy_reads_data_and_saves_and_loads(stored):
     shutil.copy(ROOT / "main.py", stored)
     for package in ("speedy", "speedy_formats", "lab"):  # even if they are installed

@@ -3,6 +3,7 @@ import re
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 
 import main
 from lab import dynamics, report, sweep
@@ -18,6 +19,7 @@ def page(folder):
     return html, [" ".join(ElementTree.fromstring(svg).itertext()) for svg in plots]
 
 
+@pytest.mark.slow
 def test_a_full_folder_where_user_text_stays_text(tiny, tmp_path):
     path = tmp_path / "<b>mine.npz"
     np.savez(path, x=tiny.train_images.numpy(), y=tiny.train_labels.numpy(), classes=NASTY)

@@ -66,6 +66,7 @@ def test_the_runs_asked_for_do_find_the_gap(gap):
     assert 0.77 < (stats.welch(a, b + gap)[0] > 0).mean() < 0.87
 
 
+@pytest.mark.slow
 def test_the_exchange_rate_recovers_a_known_curve():
     rng, epochs = np.random.default_rng(0), np.repeat([2.0, 4, 8, 16, 32], 5)
 

@@ -29,6 +29,7 @@ def test_a_run_that_blew_up_says_so_and_returns(tiny, capsys):
     assert "blew up" in record["notes"][0] and "Lower --lr" in record["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_run_that_learnt_nothing_says_so_and_one_that_learnt_does_not(demo, capsys):
     short = {"subset": 0.2, "epochs": 1}
     (note,) = train(demo, lr=5, **short)[1]["notes"]

@@ -13,6 +13,10 @@ from lab.store import Store
 Record = dict[str, Any]
 
 
+def _fingerprint(data: main.Data) -> str:
+    return digest(main.identify(data, main.settings()).id)
+
+
 class Runner:
     """Changes may name a `recipe`, or a `script`: an edited copy of main.py to train with."""
 
@@ -26,7 +30,7 @@ class Runner:
         self.notes = Notes()
         self._scripts: dict[str | None, Script] = {}
         self.kept: dict[str, str] = {}  # for each edited copy, where in --out its text is
-        self.data_hash = digest(main.identify(self.data, main.settings()).id)
+        self.data_hash = _fingerprint(self.data)
         self._args, self._as_read = args, self.data_hash
         self._own_data: dict[str | None, tuple[main.Data, str]] = {}  # of edits that change it
         self._continue_version_1(stored)
@@ -83,13 +87,13 @@ class Runner:
         except main.BadInput as error:  # a copy of an old release knows fewer formats
             self.notes.add(f"main.py reads the set for a script that cannot ({error}).")
             return
-        fingerprint = digest(main.identify(data, main.settings()).id)
-        if fingerprint != self._as_read:
+        if (fingerprint := _fingerprint(data)) != self._as_read:
             self._own_data[script.path] = data, fingerprint
             self.notes.add(f"{script.path} reads other images or labels than main.py does.")
 
     def data_for(self, changes: main.Hyp) -> main.Data:
-        return self._own_data.get(self.script(changes).path, [self.data])[0]
+        data, _ = self._own_data.get(self.script(changes).path, (self.data, self.data_hash))
+        return data
 
     def _overrides(self, changes: main.Hyp) -> main.Hyp:
         given = {key: value for key, value in (self.base | changes).items() if key != "script"}
@@ -122,8 +126,10 @@ class Runner:
         if script.module is main:
             return self._old_keys.get(identity, identity)
         # There the edit is the question, so each has its own runs.
-        own_data = self._own_data.get(script.path, ())[1:]
-        return digest([identity, script.source_hash, *own_data])
+        if script.path in self._own_data:
+            _, fingerprint = self._own_data[script.path]
+            return digest([identity, script.source_hash, fingerprint])
+        return digest([identity, script.source_hash])
 
     def train(self, changes: main.Hyp, seed: int) -> Record:
         how: Any = {"device": self.device, "precision": self.precision, "compile": self.compile}

@@ -130,13 +130,12 @@ def read(files: dict[str, Opener], most: int, request: Request = USUAL) -> Found
                 raise ValueError(f"the set has too many images; use at most {most:,}")
             columns = _simple_columns(file)
             kinds: Sequence[str | None] = [None] * length
-            split = re.sub(_NUMBERED, "", name)
             if not request.as_released:
-                split = re.sub(_NUMBERED, "", re.sub(_PART, "", name))
                 splits = _columns.splits_of(columns, request.split_of, request.labels)
                 columns, kinds = splits.others, splits.kinds or kinds
                 notes += [f"{name}: {note}." for note in splits.notes]
             column = _label_column(columns, request) if length else None
+        split = re.sub(_NUMBERED, "", name if request.as_released else re.sub(_PART, "", name))
         own = _rows(name, images, column, [kind or split for kind in kinds]) if column else []
         if left := length - len(own):
             notes.append(f"{name}: {left:,} images have no label or split, and are not used.")

@@ -34,13 +34,18 @@ def parquet_in_split_folders(root):
         write_parquet(root / f"default/{split}/0000.parquet", X[rows], Y[rows])
 
 
+def write_idx(path, array):
+    head = [{1: 0x800, 4: 0xC00}[array.itemsize] + array.ndim, *array.shape]
+    raw = np.array(head, ">u4").tobytes() + array.tobytes()
+    path.write_bytes(gzip.compress(raw) if path.suffix == ".gz" else raw)
+
+
 def idx(root):
     for split, rows in zip(("train", "t10k"), PARTS.values(), strict=True):
         for name, array in (("images-idx4", X[rows]), ("labels-idx1", Y[rows].astype(np.uint8))):
-            raw = np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes() + array.tobytes()
-            (root / f"{split}-{name}-ubyte.gz").write_bytes(gzip.compress(raw))
+            write_idx(root / f"{split}-{name}-ubyte.gz", array)
             if split == "train":
-                (root / f"{split}.{name}.ubyte".replace(".", "-", 1)).write_bytes(raw)
+                write_idx(root / f"{split}-{name}.ubyte", array)
 
 
 def npy_pairs(root):
@@ -132,11 +137,6 @@ def hdf5_in_groups(root):
     with h5py.File(root / "set.hdf5", "w") as file:
         for split, rows in PARTS.items():
             file[f"{split}/images"], file[f"{split}/labels"] = X[rows], Y[rows]
-
-
-def write_idx(path, array):
-    head = [{1: 0x800, 4: 0xC00}[array.itemsize] + array.ndim, *array.shape]
-    path.write_bytes(gzip.compress(np.array(head, ">u4").tobytes() + array.tobytes()))
 
 
 def qmnist(root):

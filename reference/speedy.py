@@ -12,7 +12,6 @@ cifar10-fast. It is ordinary SGD, for only 605 steps. Three things make those en
 """
 
 import argparse
-import math
 import os
 import pickle
 import sys
@@ -49,7 +48,7 @@ hyp: dict[str, Any] = {
     "weight_decay": 1.05 * 6.45e-4 * 1.64 / 512,  # shrinkage for each image seen at the peak rate
     "warmup": 0.23,  # share of the run in which the rate climbs to its peak
     "final_lr_ratio": 0.05,  # the last rate over the peak; averaging does the rest of the settling
-    "ema_epochs": 10,  # the average starts this many whole epochs before the end
+    "ema_epochs": 10.6,  # the average runs for this many last epochs
     "ema_every": 5,  # steps between blends, for the net to get ahead of its average
     "ema_decay": 0.95**5,  # the average's share in the last blend; it is less before that
 }
@@ -135,13 +134,11 @@ def whitening(images: Tensor) -> nn.Conv2d:
     Neighbouring pixels are nearly equal, so a few patterns hold almost all of a patch's variance,
     and gradient descent would crawl along the rest. This layer turns each up to the same volume.
     """
-    mean = images.new_zeros(12)
-    moments = images.new_zeros(12, 12)
+    covariance = images.new_zeros(12, 12)  # the images are normalised, so their mean is 0
     for part in images.split(500):  # all the patches at once would take gigabytes
         patches = F.unfold(part, 2)  # (n, 12, 31 * 31)
-        mean += patches.mean(2).sum(0) / len(images)
-        moments += (patches @ patches.mT).sum(0) / (31 * 31 * len(images))
-    variances, patterns = torch.linalg.eigh(moments - mean.outer(mean))  # a pattern is a column
+        covariance += (patches @ patches.mT).sum(0) / (31 * 31 * len(images))
+    variances, patterns = torch.linalg.eigh(covariance)  # a pattern is a column
     filters = patterns / (variances + hyp["whiten_eps"]).sqrt()
     layer = nn.Conv2d(3, 12, 2, bias=False)
     layer.weight = nn.Parameter(filters.T.reshape(12, 3, 2, 2), requires_grad=False)
@@ -225,7 +222,7 @@ def train(net: Net, images: Tensor, labels: Tensor) -> None:
     batch_size = min(hyp["batch_size"], len(images))
     per_epoch = len(images) // batch_size  # a short last batch is dropped
     total = round(hyp["epochs"] * per_epoch)
-    ema_start = (math.floor(hyp["epochs"]) - hyp["ema_epochs"]) * per_epoch
+    ema_start = round((hyp["epochs"] - hyp["ema_epochs"]) * per_epoch)
     sgd = make_sgd(net, batch_size)
     schedule = LambdaLR(sgd, lambda step: one_cycle(step / total))
     average: dict[str, Tensor] = {}

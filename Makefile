@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo run test lint lab gpu main.py
+.PHONY: demo run test lint lab gpu
 
 demo: .venv/run.stamp
 	$(BIN)/python main.py --data demo $(ARGS)
@@ -21,11 +21,6 @@ lint: .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python speedy/build.py --check
-
-# Nothing depends on this, so an edit to main.py is what every other target runs.
-main.py: .venv/dev.stamp
-	$(BIN)/python speedy/build.py
 
 lab: .venv/lab.stamp
 
@@ -42,9 +37,9 @@ $(BIN)/python:
 	touch $@
 
 .venv/lab.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q ".[lab]"
+	$(BIN)/pip install -q -e ".[lab]"
 	touch $@
 
 .venv/dev.stamp: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install -q ".[lab,dev]"
+	$(BIN)/pip install -q -e ".[lab,dev]"
 	touch $@

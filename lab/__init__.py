@@ -1,1 +1,1 @@
-"""Tools that study, tune and plot runs. They call `main.py`, and never repeat its loop."""
+"""Commands that study, tune and time runs. What they share is in `shared`."""

@@ -11,25 +11,25 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
-import torch
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import main
-from lab import common, cost
+from lab.shared import common, cost
+from speedy_cifar.command import Parser
+from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.recipes.phases import phases_of
+from speedy_cifar.recipes.settings import settings
+from speedy_cifar.scripts import Hyp
+from speedy_cifar.speed.launch import jitted
 
 
-def _launches(h: main.Hyp, dtype: torch.dtype, sizes: cost.Sizes) -> list[tuple[Any, ...]]:
-    """The arguments of `launch_kernel` in a step of each phase and in evaluation."""
-    run = cost.meta_run(cost.on_a_gpu(h), dtype, sizes=sizes)
-    run.fuse()
-    with mock.patch.object(main, "launch_kernel") as launch:
-        for step in cost.first_steps(run).values():
-            run.step = step
+def launches_of(h: Hyp) -> list[tuple[Any, ...]]:
+    """Each kernel and its arguments, in a step of each phase and in evaluation."""
+    with cost.meta_run(h | {"graphs": False}, cost.Meter(), on_launch=(seen := mock.Mock())) as run:
+        for steps in phases_of(run):
+            run.step = steps[0]
             next(run.epoch())
-        run.data = run.data._replace(test_images=run.data.test_images[: h["batch_size"]])
-        run.test(tta=1)
-    return [call.args for call in launch.call_args_list]
+        run.predict(run.data.test_images[: h["batch_size"]])
+    return [call.args for call in seen.call_args_list]
 
 
 @contextlib.contextmanager
@@ -47,27 +47,27 @@ def _card(architecture: int) -> Iterator[None]:
         yield
 
 
-def _build(launches: list[tuple[Any, ...]], architecture: int) -> dict[str, Any]:
+def build(launches: list[tuple[Any, ...]], architecture: int) -> dict[str, Any]:
     """The distinct builds that they need, by hash."""
     with _card(architecture):
-        built = [main._jitted(k).warmup(*arguments, grid=grid) for k, grid, *arguments in launches]
+        built = [jitted(k).warmup(*arguments, grid=(1,)) for k, *arguments in launches]
     return {kernel.hash: kernel for kernel in built}
 
 
 def builds(argv: Sequence[str] | None = None) -> None:
-    parser = main.Parser(description=__doc__)
-    parser.add_argument("--recipes", nargs="+", choices=main.RECIPES, default=list(main.RECIPES))
+    parser = Parser(description=__doc__)
+    parser.add_argument("--recipes", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--architecture", type=int, default=80, help="80 is an A100, 90 an H100")
     args = parser.parse_args(argv)
     rows = [["recipe", "builds", "first s", "cached s"]]
     for recipe in args.recipes:
-        launches, laps = _launches(main.settings(recipe), torch.float16, cost.CIFAR10), []
+        launches, laps = launches_of(settings(recipe)), []
         with tempfile.TemporaryDirectory() as cache:
             for _ in range(2):
-                main._jitted.cache_clear()  # so that only the disk remembers
+                jitted.cache_clear()  # so that only the disk remembers
                 started = time.perf_counter()
                 with mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
-                    count = len(_build(launches, args.architecture))
+                    count = len(build(launches, args.architecture))
                 laps.append(f"{time.perf_counter() - started:.2f}")
         rows.append([recipe, str(count), *laps])
     print(common.as_text(rows))

@@ -11,8 +11,15 @@ from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import main
-from lab import common
+from lab.shared import common
+from speedy_cifar.command import Parser
+from speedy_cifar.data.load import load_data
+from speedy_cifar.data.selection import identify
+from speedy_cifar.messages import say
+from speedy_cifar.recipes.start import stems_of
+from speedy_cifar.runs.pieces import Watched
+from speedy_cifar.runs.records import append_result, digest, identity
+from speedy_cifar.runs.train import train
 
 MOST_CLASSES = 2000  # of a confusion matrix, which grows as their square
 
@@ -33,7 +40,7 @@ def separation(features: Tensor, labels: Tensor) -> float:
 
 
 class Dynamics:
-    """A callback for `main.train`. It only reads, and probes a copy of the net on training images.
+    """A callback for `train`. It only reads, and probes a copy of the net on training images.
 
     `samples` gets an entry at each of about `count` steps: {"step", "epoch", measure: {layer: x}}.
     """
@@ -43,21 +50,21 @@ class Dynamics:
         self.samples: list[dict[str, Any]] = []
         self.before: dict[str, Tensor] = {}
 
-    def due(self, run: main.Run, step: int) -> bool:
+    def due(self, run: Watched, step: int) -> bool:
         """Just before a blend: after one, the net is the EMA and the update is the blend's pull."""
         every = run.h["ema_every"]
-        return (step + 1) % (every * max(1, round(run.schedule.steps / self.count / every))) == 0
+        return (step + 1) % (every * max(1, round(run.steps / self.count / every))) == 0
 
     @torch.no_grad()
-    def __call__(self, run: main.Run) -> None:
+    def __call__(self, run: Watched) -> None:
         weights = {name: p for name, p in run.net.named_parameters() if p.ndim > 1}
         if self.before:
-            when = {"step": run.step, "epoch": run.step / run.schedule.per_epoch}
+            when = {"step": run.step, "epoch": run.step / run.per_epoch}
             self.samples.append(when | self.of_weights(run, weights) | self.of_features(run))
-        due = self.due(run, run.step + 1) and run.step < run.schedule.steps
+        due = self.due(run, run.step + 1) and run.step < run.steps
         self.before = {name: p.clone() for name, p in weights.items()} if due else {}
 
-    def of_weights(self, run: main.Run, weights: dict[str, Any]) -> dict[str, Any]:
+    def of_weights(self, run: Watched, weights: dict[str, Any]) -> dict[str, Any]:
         def distance(others: dict[str, Tensor]) -> dict[str, float]:
             shared = (name for name in weights if name in others)
             return {n: float((weights[n] - others[n]).norm() / weights[n].norm()) for n in shared}
@@ -67,16 +74,16 @@ class Dynamics:
             "weight_norm": {name: float(p.norm()) for name, p in weights.items()},
             "gradient_norm": {name: float(grad.norm()) for name, grad in grads.items()},
             "update_ratio": distance(self.before),
-            "ema_distance": distance(run.ema.average),
+            "ema_distance": distance(run.average),
         }
 
-    def of_features(self, run: main.Run) -> dict[str, Any]:
+    def of_features(self, run: Watched) -> dict[str, Any]:
         net, found = copy.deepcopy(run.net).eval(), dict[str, Tensor]()
         norms = {n: m for n, m in net.named_modules() if isinstance(m, nn.BatchNorm2d)}
         convs = {n: m for n, m in net.named_modules() if isinstance(m, nn.Conv2d)}
         layers: dict[str, nn.Module] = dict(norms or convs)
         groups = dict(net.named_children())
-        if isinstance(net, main.SpeedyResNet):
+        if hasattr(net, "stem") and hasattr(net, "groups"):
             groups = {"stem": net.stem} | {f"groups.{i}": g for i, g in enumerate(net.groups)}
         for name, module in (layers | groups).items():
 
@@ -87,7 +94,7 @@ class Dynamics:
             module.register_forward_hook(keep)
         stride = max(1, len(run.data.train_labels) // self.probe)
         images, labels = (tensor[::stride][: self.probe] for tensor in run.data[:2])
-        main.forward(net, run.scale(images).to(run.dtype))
+        run.forward(net, run.normalise(images))
         # A layer's features are what its activation lets through: (images x positions, channels).
         active = {n: found[n].relu().movedim(1, -1).flatten(0, 2) for n in layers if n in found}
         pooled = {n: found[n].amax((2, 3)) for n in groups if n in found}
@@ -100,36 +107,34 @@ class Dynamics:
 
 def confusion(labels: Tensor, answers: Tensor, classes: int) -> list[list[int]] | None:
     if classes > MOST_CLASSES:
-        main.say(f"The confusion matrix is left out, as there are over {MOST_CLASSES:,} classes.")
+        say(f"The confusion matrix is left out, as there are over {MOST_CLASSES:,} classes.")
         return None
     pairs = labels * classes + answers
     return pairs.bincount(minlength=classes**2).view(classes, classes).tolist()
 
 
 def record_run(argv: Sequence[str] | None = None) -> None:
-    parser = main.Parser(description=__doc__)
+    parser = Parser(description=__doc__)
     common.add_run_options(parser)
     parser.add_argument("--out", type=Path, default=Path("runs/study"), metavar="DIR")
     args = parser.parse_args(argv)
-    settings, dynamics = common.parse_settings(args.set), Dynamics()
+    changes, dynamics = common.parse_settings(args.set), Dynamics()
     args.out.mkdir(parents=True, exist_ok=True)
-    data = common.load_data(args)
+    data = load_data(args.data, args.image_size, labels=args.labels)
     how = {key: getattr(args, key) for key in ("seed", "device", "precision", "compile")}
-    net, record = main.train(data, callback=dynamics, return_logits=True, **how, **settings)
-    assert isinstance(net, main.SpeedyResNet)
-    main.append_result(args.out / "results.jsonl", record)
-    images = main.identify(data, record["hyp"])
+    net, record = train(data, callback=dynamics, return_logits=True, **how, **changes)
+    append_result(args.out / "results.jsonl", record)
+    images = identify(data, record["hyp"])
     labels = images.data.test_labels
     content = {
-        "setting": f"{data.name}, {common.describe(settings)}, seed {args.seed}",
+        "setting": f"{data.name}, {common.describe(changes)}, seed {args.seed}",
         "samples": dynamics.samples,
         "classes": data.classes,
         "confusion": confusion(labels, record["logits"].argmax(1), len(data.classes)),
-        "filters": net.stem.filters.tolist(),
+        "filters": stems_of(net)[0].filters.tolist(),
     }
-    run = main.identity(record["data_hash"], record["hyp"], record["precision"], args.seed)
-    question = [run, images.id, record["source_hash"], record["device"]]
-    name = common.digest([question, args.compile])[:8]
+    run = identity(record["source_hash"], images.id, record["hyp"], record["precision"], args.seed)
+    name = digest([run, record["device"], args.compile])[:8]
     common.write_json(path := args.out / f"dynamics-{name}.json", "dynamics", content)
     print(f"Saved as {path}")
 

@@ -12,9 +12,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from speedy_cifar.command import main
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import main
 
 PRODUCTS = {"convolution", "convolution_backward", "bmm", "baddbmm"}
 
@@ -46,7 +47,7 @@ class TensorCores(TorchDispatchMode):
 
 if __name__ == "__main__":
     with TensorCores() as cores:
-        status = main.main([*sys.argv[1:], "--device", "cpu", "--precision", "fp16"])
+        status = main([*sys.argv[1:], "--device", "cpu", "--precision", "fp16"])
     for name, largest in cores.largest.items():
         print(f"{name}: largest {largest:.4g} of 65504; at most {cores.lost[name]:.3%} underflowed")
     sys.exit(status)

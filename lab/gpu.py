@@ -1,6 +1,6 @@
 """All that only a GPU can show, in under ten minutes: the CUDA tests, whole runs and a profile.
 
-It needs no network, and only torch, torchvision, Triton and pytest. See docs/gpu.md.
+It needs no network, and only requirements.txt, Triton and pytest. See docs/gpu.md.
 """
 
 import argparse
@@ -20,15 +20,24 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import main
-from lab import bench, common, whole_runs
+from lab.shared import common, peers, timing
+from speedy_cifar.command import Parser
+from speedy_cifar.data.arrays import make_data
+from speedy_cifar.data.load import load_data
+from speedy_cifar.data.sets import Data
+from speedy_cifar.messages import BadInput, say
+from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.recipes.settings import settings
+from speedy_cifar.runs.battery import check_writable
+from speedy_cifar.runs.device import PRECISIONS, choose_device, prepare
+from speedy_cifar.runs.records import append_result, read_results
+from speedy_cifar.scripts import Hyp
 
 _TESTS = Path(__file__).resolve().parents[1] / "tests/test_cuda.py"
-_MODES: dict[str, main.Hyp] = {
+_MODES: dict[str, Hyp] = {
     "eager": {"graphs": False},
     "graphed": {},  # and fused, as by default
     "unfused": {"fused": False},
-    "graphed and trimmed": {"trim_on_gpu": True},
 }
 
 
@@ -40,10 +49,10 @@ class _Job(NamedTuple):
     data_file: Path
     asked_at: float  # when it would have been typed at a prompt, to load the data and start
 
-    def data(self) -> main.Data:
-        return main.Data(*torch.load(self.data_file, weights_only=True))
+    def data(self) -> Data:
+        return Data(*torch.load(self.data_file, weights_only=True)).noting(in_order=True)
 
-    def race(self, racer: whole_runs.Racer, runs: int = 0) -> None:
+    def race(self, racer: Callable[[int], dict[str, Any]], runs: int = 0) -> None:
         for seed in range(self.args.seed, self.args.seed + (runs or self.args.runs)):
             figures = racer(seed)
             if seed == self.args.seed:
@@ -51,8 +60,8 @@ class _Job(NamedTuple):
             self.save(figures)
 
     def save(self, figures: dict[str, Any]) -> None:
-        line = {"format": main.FORMAT, "part": self.name} | figures
-        main.append_result(self.args.out / "figures.jsonl", line)
+        line = {"format": common.FORMAT, "part": self.name} | figures
+        append_result(self.args.out / "figures.jsonl", line)
 
 
 class _Part(NamedTuple):
@@ -68,27 +77,27 @@ def _tests(job: _Job) -> None:
     sys.exit(pytest.main([str(_TESTS), "-v", "-m", "not cifar and not slow"]))
 
 
-def _whole_runs(recipe: str, options: main.Hyp, job: _Job, runs: int = 0) -> None:
+def _whole_runs(recipe: str, options: Hyp, job: _Job, runs: int = 0) -> None:
     how: Any = {"device": job.args.device, "precision": job.args.precision}
     how |= common.parse_settings(job.args.set) | options
-    job.race(whole_runs.ours(job.data(), recipe, **how), runs)
+    job.race(functools.partial(timing.whole_run, job.data(), recipe, **how), runs)
 
 
 def _airbench(job: _Job) -> None:
-    job.race(whole_runs.airbench(job.data(), main.choose_device(job.args.device)[0]))
+    job.race(peers.airbench_runner(job.data(), choose_device(job.args.device)[0]))
 
 
 def _profile(job: _Job) -> None:
     """Of the eager step, in which each kernel has its operation's name."""
     args = job.args
-    device, precision = main.choose_device(args.device, args.precision)
-    main.prepare(device)
+    device, precision = choose_device(args.device, args.precision)
+    prepare(device)
     for recipe in args.recipes:
-        h = main.settings(recipe, **common.parse_settings(args.set) | _MODES["eager"])
-        run = bench._ready(main, job.data().to(device), h, precision, False, args.seed)
+        h = settings(recipe, **common.parse_settings(args.set) | _MODES["eager"])
+        run = timing.ready(job.data().to(device), h, precision)
         table = args.out / f"profile-{recipe}.txt"
         with table.open("w", encoding="utf-8") as file, contextlib.redirect_stdout(file):
-            bench.profile(run, table.with_suffix(".json"))
+            timing.profile(run, table.with_suffix(".json"))
         print(table.read_text(encoding="utf-8"))
 
 
@@ -97,7 +106,7 @@ def _parts(recipes: list[str]) -> list[_Part]:
 
     Compiling comes late, where it gets the time that the rest did not need.
     """
-    every = ["fast", "speedy", "95"] if recipes is bench.USUAL_RECIPES else recipes
+    every = ["fast", "speedy", "95"] if recipes is timing.USUAL_RECIPES else recipes
     parts: list[_Part] = []
     for recipe in every:
         once = functools.partial(_whole_runs, recipe, {}, runs=1)
@@ -111,7 +120,7 @@ def _parts(recipes: list[str]) -> list[_Part]:
     if importlib.util.find_spec("airbench"):
         parts += [_Part("airbench94", 40, _airbench)]
     else:
-        main.say("To time airbench too: pip install --no-deps airbench")
+        say("To time airbench too: pip install --no-deps airbench")
     for recipe in recipes:
         compiled = functools.partial(_whole_runs, recipe, {"compile": True})
         parts += [_Part(f"{recipe} compiled", 70 if recipe == "speedy" else 130, compiled)]
@@ -130,46 +139,35 @@ def _attempt(part: _Part, job: _Job, seconds: float) -> str:
         process.join()
 
 
-def _load(path: str | None) -> main.Data:
+def _load(path: str | None) -> Data:
     try:
-        return main.load_data(path)
-    except main.BadInput as error:
+        return load_data(path)
+    except BadInput as error:
         if path:
             raise
-        main.say(f"Timing on noise of CIFAR-10's size, so accuracies mean nothing: {error}")
+        say(f"Timing on noise of CIFAR-10's size, so accuracies mean nothing: {error}")
     images, labels = (
         torch.randint(256, (60_000, 32, 32, 3), dtype=torch.uint8),
         torch.arange(60_000) % 10,
     )
     arrays = images[:50_000], labels[:50_000], images[50_000:], labels[50_000:]
-    return main.make_data(*arrays, name="noise (not CIFAR-10)")
+    return make_data(*arrays, name="noise (not CIFAR-10)")
 
 
 def _table(lines: list[dict[str, Any]]) -> list[list[str]]:
     rows = [["part", "outcome", "s (training and TTA)", "accuracies", "prompt to result", "notes"]]
     for end in (line for line in lines if "outcome" in line):
         runs = [line for line in lines if line["part"] == end["part"] and "accuracy" in line]
-        times = " ".join(f"{whole_runs.seconds(run):.3f}" for run in runs)
-        scores = whole_runs.accuracies(runs)
+        times = " ".join(f"{timing.seconds(run):.3f}" for run in runs)
+        scores = timing.accuracies(runs)
         prompt = " ".join(f"{r['prompt_seconds']:.1f} s" for r in runs if "prompt_seconds" in r)
         notes = " ".join({note: None for run in runs for note in run.get("notes", ())})
         rows.append([end["part"], end["outcome"], times, scores, prompt, notes])
     return rows
 
 
-def _kernels(lines: list[dict[str, Any]]) -> list[list[str]]:
-    """Each family's own trial, in each recipe's last run that made one."""
-    rows = [["recipe", "family", "used", "s fused", "s plain"]]
-    latest = {line["recipe"]: line["kernels"] for line in lines if line.get("kernels")}
-    for recipe, families in latest.items():
-        for name, trial in families.items():
-            times = (f"{trial[k]:.3f}" if k in trial else "" for k in ("seconds", "plain_seconds"))
-            rows.append([recipe, name, "yes" if trial["used"] else "no", *times])
-    return rows
-
-
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = main.Parser(description=__doc__)
+    parser = Parser(description=__doc__)
     add = parser.add_argument
     add(
         "--data",
@@ -178,8 +176,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="as for main.py",
     )
     add("--device", default="cuda", help="as for main.py")
-    add("--precision", default="auto", choices=["auto", *main.PRECISIONS])
-    add("--recipes", nargs="+", choices=main.RECIPES, default=bench.USUAL_RECIPES)
+    add("--precision", default="auto", choices=["auto", *PRECISIONS])
+    add("--recipes", nargs="+", choices=RECIPES, default=timing.USUAL_RECIPES)
     add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="keys of hyp")
     add("--seed", type=common.at_least(0, common.LAST_SEED), default=0, help="the first seed")
     add("--runs", type=common.at_least(1), default=3, help="whole runs of each")
@@ -194,15 +192,15 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def gpu(argv: Sequence[str] | None = None) -> None:
     args = _parse(argv)
-    device, precision = main.choose_device(args.device, args.precision)
+    device, precision = choose_device(args.device, args.precision)
     parts = [p for p in _parts(args.recipes) if any(word in p.name for word in args.only or [""])]
     if not parts:
-        raise main.BadInput("--only matches no part; try tests, graphed, compiled or profile")
-    main.check_writable("--out", figures := args.out / "figures.jsonl")
-    earlier, started = len(main.read_results(figures)), time.time()
+        raise BadInput("--only matches no part; try tests, graphed, compiled or profile")
+    check_writable("--out", figures := args.out / "figures.jsonl")
+    earlier, started = len(read_results(figures)), time.time()
     data = _load(args.data)
     loading = time.time() - started
-    heading = f"{data.name} | {main.prepare(device)} | {precision} | torch {torch.__version__}"
+    heading = f"{data.name} | {prepare(device)} | {precision} | torch {torch.__version__}"
     deadline = time.monotonic() + args.seconds
     with tempfile.TemporaryDirectory() as folder:
         torch.save(tuple(data), data_file := Path(folder, "data.pt"))
@@ -213,9 +211,7 @@ def gpu(argv: Sequence[str] | None = None) -> None:
             print(f"== {part.name}, in at most {seconds:.0f} s", flush=True)
             job = _Job(part.name, args, data_file, asked_at=time.time() - loading)
             job.save({"outcome": _attempt(part, job, seconds)})
-    lines = main.read_results(figures)[earlier:]
-    if any(line.get("kernels") for line in lines):
-        print("", common.as_text(_kernels(lines)), sep="\n")
+    lines = read_results(figures)[earlier:]
     print("", heading, common.as_text(_table(lines)), f"Saved in {figures}", sep="\n")
     if lost := [line["part"] for line in lines if line.get("outcome", "done") != "done"]:
         raise OSError(f"{', '.join(lost)} did not finish; see above, and repeat with --only")

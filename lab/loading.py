@@ -13,8 +13,10 @@ from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import main
-from lab import common
+from lab.shared import common
+from speedy_cifar.command import Parser
+from speedy_cifar.data.load import load_data
+from speedy_cifar.runs.device import peak_memory
 
 with common.lab_extra():
     import pyarrow as pa
@@ -51,13 +53,13 @@ def write(folder: Path, count: int) -> dict[str, Path]:
 
 def measure(path: Path) -> tuple[float, int]:
     cpu = torch.device("cpu")
-    before, started = main.peak_memory(cpu) or 0, time.perf_counter()
-    main.load_data(path)
-    return time.perf_counter() - started, (main.peak_memory(cpu) or 0) - before
+    before, started = peak_memory(cpu) or 0, time.perf_counter()
+    load_data(path)
+    return time.perf_counter() - started, (peak_memory(cpu) or 0) - before
 
 
 def loading() -> None:
-    parser = main.Parser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("counts", nargs="*", type=common.at_least(200), default=[50_000, 500_000])
     rows = [["form", "images", "seconds", "GiB added at the peak"]]
     # The writing too is done in a child, as children inherit their parent's peak.

@@ -7,49 +7,46 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import main
-from lab import common
+from lab.shared import common
+from speedy_cifar.command import Parser
+from speedy_cifar.runs.records import digest
 
 with common.lab_extra():
-    from lab import collect, stats, tables
-    from lab.runner import outcome
-    from lab.scores import Array, top
-    from lab.store import database_errors
+    from lab.shared import stats, tables
+    from lab.shared.collection import Collection, add_options, random_rows
+    from lab.shared.runner import outcome
+    from lab.shared.scores import Array, top
+    from lab.shared.store import database_errors
 
 
-def measure(collection: collect.Collection, jobs: list[tuple[Array, int]]) -> list[dict[str, Any]]:
+def measure(collection: Collection, jobs: list[tuple[Array, int]]) -> list[dict[str, Any]]:
     """A record for each (rows, seed), made once for all commands and workers."""
     store = collection.store
-    keys = [common.digest([collection.name, sorted(rows.tolist()), seed]) for rows, seed in jobs]
-
-    def done(i: int) -> bool:
-        if record := store.get(keys[i]):
-            collection.note_edit(record.get("source_hash"))
-        return record is not None
+    keys = [digest([collection.name, sorted(rows.tolist()), seed]) for rows, seed in jobs]
 
     def do(i: int) -> dict[str, Any]:
         return store.once(keys[i], lambda: collection.train(*jobs[i])[1])
 
-    store.share_out("Pruned runs", keys, done, do)
+    store.share_out("Pruned runs", keys, do)
     return [do(i) for i in range(len(jobs))]
 
 
 def prune(argv: Sequence[str] | None = None) -> None:
-    parser = main.Parser(description=__doc__)
-    collect.add_options(parser)
+    parser = Parser(description=__doc__)
+    add_options(parser)
     add = parser.add_argument
-    add("--keep", type=collect.share, default=0.5, metavar="SHARE", help="of the training set")
+    add("--keep", type=common.fraction, default=0.5, metavar="SHARE", help="of the training set")
     add("--drop", choices=["easiest", "hardest"], default="easiest", help="which images go")
     add("--pruned-runs", type=common.at_least(2, 1000), default=5, help="of each kind of pruning")
     args = parser.parse_args(argv)
     with database_errors():
-        collection = collect.Collection(args)
+        collection = Collection(args)
         difficulty = collection.fill()["difficulty"]
         count, kept = len(difficulty), round(args.keep * len(difficulty))
         chosen = top(difficulty if args.drop == "easiest" else -difficulty, kept)
         jobs: list[tuple[Array, int]] = []
         for seed in range(args.seed + 10**6, args.seed + 10**6 + args.pruned_runs):  # fresh ones
-            jobs += (collect.random_rows(count, kept, seed), seed), (chosen, seed)
+            jobs += (random_rows(count, kept, seed), seed), (chosen, seed)
         records = measure(collection, jobs)
     at_random = {"settings": {"keep": args.keep, "drop": "at random"}, **outcome(records[0::2])}
     by_score = {"settings": {"keep": args.keep, "drop": args.drop}, **outcome(records[1::2])}
@@ -58,13 +55,12 @@ def prune(argv: Sequence[str] | None = None) -> None:
         "sides": [at_random, by_score],
         **stats.compare(at_random["accuracies"], by_score["accuracies"]),
         "paired": [stats.paired(at_random["accuracies"], by_score["accuracies"])],
-        "notes": collection.notes,
-        "question": common.digest([collection.name, args.seed, args.runs, args.keep, args.drop]),
+        "question": digest([collection.name, args.seed, args.runs, args.keep, args.drop]),
         "size": [args.pruned_runs],
     }
     path = common.save_answer(args.out, "prune", answer["question"][:8], answer)
     rows, conclusion = tables.prune(answer)
-    print(collection.setting, common.as_text(rows), conclusion, *collection.notes, sep="\n")
+    print(collection.setting, common.as_text(rows), conclusion, sep="\n")
     print(f"Saved as {path}")
 
 

@@ -12,14 +12,19 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import main
-from lab import common
+from lab.shared import common
+from speedy_cifar.command import Parser
+from speedy_cifar.messages import BadInput, blame, say
+from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.recipes.settings import defaults, stored_settings
+from speedy_cifar.runs.checkpoints import read_checkpoint, write_whole
+from speedy_cifar.runs.records import digest, read_results, summary
 
 with common.lab_extra():
     import matplotlib
     from matplotlib.figure import Figure
 
-    from lab import plots, tables
+    from lab.shared import plots, tables
 
 QUESTIONS = {
     "compare": "Is the second setting better?",
@@ -71,9 +76,9 @@ def section(title: str, text: str, *parts: str) -> str:
 
 def setting_of(record: dict[str, Any]) -> str:
     recipe = record.get("recipe", "speedy")
-    usual = main.hyp | main.RECIPES.get(recipe, {})
+    usual = defaults() | RECIPES.get(recipe, {})
     stored = record.get("hyp", usual)
-    h = main.stored_settings(stored) | stored  # None stays None: that setting was not used
+    h = stored_settings(stored) | stored  # None stays None: that setting was not used
     changed = {key: value for key, value in h.items() if value not in (usual.get(key), None)}
     what = [record.get("data"), recipe, common.describe(changed), record.get("precision")]
     own = [f"{piece}={name}" for piece, name in record.get("own", {}).items()]
@@ -86,12 +91,12 @@ def setting_of(record: dict[str, Any]) -> str:
 
 def circumstances(record: dict[str, Any]) -> dict[str, str]:
     """All else that must be equal for runs to be pooled, in words."""
-    exact = main.stored_settings(record.get("hyp", {}))  # `setting_of` rounds its numbers
+    exact = stored_settings(record.get("hyp", {}))  # `setting_of` rounds its numbers
     return {
         "images": "x".join(map(str, record.get("image_shape", ()))),
-        "data": common.digest([record.get("data_hash"), record.get("classes")])[:8],
+        "data": digest([record.get("data_hash"), record.get("classes")])[:8],
         "code": str(record.get("source_hash"))[:8],
-        "settings": common.digest(exact)[:8],
+        "settings": digest(exact)[:8],
     }
 
 
@@ -116,13 +121,13 @@ def runs_section(records: list[dict[str, Any]]) -> str:
     if repeats := len(records) - sum(map(len, by_setting.values())):
         text += f" A seed that was run again counts once, by its last run; {repeats} left out."
     if len({record.get("source_hash") for record in records}) > 1:
-        text += " The script was edited between these runs, so each version has its own rows."
+        text += " These runs are of different code, so each version has its own rows."
     groups, rows = {}, [["", "setting", "accuracy"]]
     for number, (setting, runs) in enumerate(by_setting.items(), 1):
         scores = [run["accuracy"] for run in runs]
         groups[f"#{number}"] = runs
         recipe = runs[0].get("recipe", "speedy")
-        verdict = main.summary(scores, recipe) if len(scores) > 1 else f"1 run: {scores[0]:.2%}"
+        verdict = summary(scores, recipe) if len(scores) > 1 else f"1 run: {scores[0]:.2%}"
         rows.append([f"#{number}", setting, verdict])
     accuracy = plots.learning_curves(groups, "accuracy_no_tta", "accuracy without TTA (%)", 100)
     loss = plots.learning_curves(groups, "train_loss", "smoothed training loss")
@@ -143,7 +148,7 @@ def filters_picture(weights: Any) -> str:
 
 def file_section(path: Path) -> str:
     if path.suffix == ".pt":
-        weights = main._read_checkpoint(path)["weights"]
+        weights = read_checkpoint(path)["weights"]
         stems = [tensor for name, tensor in weights.items() if name.endswith("stem.filters")]
         return section("Checkpoint", path.name, filters_picture(stems[0].tolist())) if stems else ""
     answer = json.loads(path.read_bytes())
@@ -173,31 +178,31 @@ def file_section(path: Path) -> str:
 
 
 def sections(folder: Path) -> Iterator[str]:
-    if records := main.read_results(folder / "results.jsonl", runs_only=True):
+    if records := read_results(folder / "results.jsonl", runs_only=True):
         yield runs_section(records)
     kinds = "dynamics", "collect", *QUESTIONS
     paths = [p for kind in kinds for p in sorted(folder.glob(f"{kind}-*.json"))]
     for path in paths + sorted(folder.glob("*.pt"))[:1]:  # seeds share their whitening
         try:
-            with main.blame(path.name):
+            with blame(path.name):
                 yield file_section(path)
-        except main.BadInput as error:
-            main.say(f"Left out: {error}")
+        except BadInput as error:
+            say(f"Left out: {error}")
             yield section("Left out", str(error))
 
 
 def report(argv: Sequence[str] | None = None) -> None:
-    parser = main.Parser(description=__doc__)
+    parser = Parser(description=__doc__)
     parser.add_argument("folder", type=Path, metavar="DIR", help="the --out of earlier commands")
     folder = parser.parse_args(argv).folder
     if not folder.is_dir():
-        raise main.BadInput(f"{folder} is not a folder; give the --out of an earlier command")
+        raise BadInput(f"{folder} is not a folder; give the --out of an earlier command")
     with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser has fonts that matplotlib lacks
         body = "\n".join(sections(folder)) or "<p>Nothing is recorded here yet.</p>"
     title = escape(f"speedy-cifar: {folder.resolve().name}")
     page = f"{HEAD}<title>{title}</title><h1>{title}</h1>\n{body}</html>\n"
-    main._write_whole(folder / "report.html", page.encode(errors="replace"))
+    write_whole(folder / "report.html", page.encode(errors="replace"))
     print(f"Wrote {folder / 'report.html'}")
 
 

@@ -13,14 +13,16 @@ from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import main
-from lab import common, cost, figures
+from lab.shared import common, cost, figures
+from speedy_cifar.command import Parser
+from speedy_cifar.messages import blame
+from speedy_cifar.runs.checkpoints import write_whole
 
 with common.lab_extra():
     import matplotlib
     from matplotlib.figure import Figure
 
-    from lab import plots
+    from lab.shared import plots
 
 ROOT = Path(__file__).resolve().parents[1]
 FIGURES = ROOT / "docs/figures.json"
@@ -102,7 +104,7 @@ def picture(rows: list[Standing], cards: dict[str, list[Standing]] | None = None
 
 
 def draw(argv: Sequence[str] | None = None) -> None:
-    parser = main.Parser(description=__doc__)
+    parser = Parser(description=__doc__)
     either = parser.add_mutually_exclusive_group().add_argument
     either("--out", type=Path, help="only draw the picture, and put it here")
     either("--add", type=Path, metavar="FILE", help="first take in lab/gpu.py's figures.jsonl")
@@ -110,7 +112,7 @@ def draw(argv: Sequence[str] | None = None) -> None:
     known = figures.read(FIGURES)
     if args.add:
         known = figures.with_runs(known, args.add)
-    with main.blame(FIGURES):
+    with blame(FIGURES):
         text = figures.table(known)
     rows: list[Standing] = []
     cards: dict[str, list[Standing]] = {}
@@ -121,9 +123,9 @@ def draw(argv: Sequence[str] | None = None) -> None:
     if args.out:
         return
     page = figures.with_table((ROOT / "README.md").read_text(encoding="utf-8"), text)
-    main._write_whole(ROOT / "README.md", page.encode())
+    write_whole(ROOT / "README.md", page.encode())
     if args.add:
-        main._write_whole(FIGURES, json.dumps(known, indent=1).encode() + b"\n")
+        write_whole(FIGURES, json.dumps(known, indent=1).encode() + b"\n")
         print("Done. Mend any page that still says that nothing has run on a GPU.")
 
 

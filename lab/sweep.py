@@ -8,17 +8,19 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import main
-from lab import common
+from lab.shared import common
+from speedy_cifar.command import Parser
+from speedy_cifar.messages import BadInput, Diverged, say
+from speedy_cifar.runs.records import digest, target
+from speedy_cifar.scripts import Hyp
 
 with common.lab_extra():
-    from lab import stats, tables
-    from lab.runner import Runner, outcome
-    from lab.scripts import Script
-    from lab.search import parse_space, search
-    from lab.store import database_errors
+    from lab.shared import stats, tables
+    from lab.shared.runner import Runner, outcome
+    from lab.shared.search import parse_space, search
+    from lab.shared.store import database_errors
 
-TRICKS: dict[str, main.Hyp] = {  # how each is switched off; the first key tells whether it is on
+TRICKS: dict[str, Hyp] = {  # how each is switched off; the first key tells whether it is on
     "whitening": {"whiten": False},
     "both-signs": {"both_signs": False},
     "dirac": {"dirac": False},
@@ -36,11 +38,9 @@ TRICKS: dict[str, main.Hyp] = {  # how each is switched off; the first key tells
     "hard-examples": {"hard_examples": False},
     "smoothing": {"label_smoothing": 0.0},
     "warm-up": {"warmup": 0.0},
-    # The rate and the head that go with Muon would wreck SGD, so those of speedy come back too.
-    "muon": {k: main.hyp[k] for k in ("muon", "lr", "loss_scale", "unit_head", "logit_scale")},
+    "muon": {"muon": False, "unit_head": False},
     "ema": {"ema_epochs": 0.0},
     "tta": {"tta": 1},
-    "trim": {"trim": False},
 }
 
 
@@ -56,42 +56,41 @@ def by_seed(a: dict[str, Any], b: dict[str, Any], arms: int = 1) -> dict[str, An
     return stats.paired(a["accuracies"], b["accuracies"], arms)
 
 
-def measure(runner: Runner, args: argparse.Namespace, settings: list[main.Hyp]) -> list[Any]:
-    runs = runner.many("Runs", settings, range(args.seed, args.seed + args.runs))
-    return [{"settings": s, **outcome(records)} for s, records in zip(settings, runs, strict=True)]
+def measure(runner: Runner, args: argparse.Namespace, arms: list[Hyp]) -> list[Any]:
+    runs = runner.many("Runs", arms, range(args.seed, args.seed + args.runs))
+    return [{"settings": s, **outcome(records)} for s, records in zip(arms, runs, strict=True)]
 
 
-def parse_side(words: list[str], shared: Any = main) -> main.Hyp:
+def parse_side(words: list[str], shared: Any = None) -> Hyp:
     """KEY=VALUE pairs, and at most one FILE.py: an edited copy, whose keys they then are."""
     files = [word for word in words if word.endswith(".py")]
     if len(files) > 1:
-        raise main.BadInput(f"one setting has one script; to compare it, give --arm {files[1]}")
+        raise BadInput(f"one setting has one script; to compare it, give --arm {files[1]}")
     if not files:
         return common.parse_settings(words, shared)
     path = files[0].removeprefix("script=")
     words = [word for word in words if word != files[0]]
-    return {"script": path} | common.parse_settings(words, Script(path).module)
+    return {"script": path} | common.parse_settings(words, path)
 
 
 def arms_of(args: argparse.Namespace) -> list[list[str]]:
-    return [args.a, *[args.b] * bool(args.b), *getattr(args, "arm", ())]
+    return [args.a, *[args.b] * bool(args.b), *args.arm]
 
 
 def compare(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
-    first, *others = settings = [parse_side(arm, runner.script({}).module) for arm in arms_of(args)]
-    for side in settings:
+    first, *others = arms = [parse_side(arm, runner.arm({})[0]) for arm in arms_of(args)]
+    for side in arms:
         runner.note_lost_edits(side)
         if runner.scored_images(side) != runner.scored_images(first):
             way_out = "give validation to both, with --set"
-            if runner.data_for(side) is not runner.data_for(first):
+            if runner.arm(side)[2] != runner.arm(first)[2]:
                 way_out = "a script reads the set otherwise, so change only what a run does with it"
-            raise main.BadInput(f"the two sides would be scored on different images; {way_out}")
-    sides = measure(runner, args, settings)
+            raise BadInput(f"the two sides would be scored on different images; {way_out}")
+    sides = measure(runner, args, arms)
     answer = {"sides": sides, **versus(*sides[:2])}
     pairs = [by_seed(sides[0], side, len(others)) for side in sides[1:]]
     for side, pair in zip(others, pairs, strict=True):
-        same_code = runner.script(side).source_hash == runner.script(first).source_hash
-        if same_code and runner.hyp(side) == runner.hyp(first):
+        if runner.key(side, 0) == runner.key(first, 0):
             verdict = "the two are identical, in code and settings"
             pair.update(difference=0.0, low=0.0, high=0.0, verdict=verdict)
     return answer | ({"paired": pairs} if len(pairs) > 1 or "low" in pairs[0] else {})
@@ -102,19 +101,22 @@ def ablate(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     switches = {name: next(iter(off.items())) for name, off in TRICKS.items()}
     on = [name for name, (key, off) in switches.items() if h.get(key, off) != off]
     if idle := [name for name in args.tricks or () if name not in on]:
-        raise main.BadInput(f"{idle[0]} is not a trick in use; choose from {', '.join(on)}")
+        raise BadInput(f"{idle[0]} is not a trick in use; choose from {', '.join(on)}")
     names = args.tricks or on
-    base, *rest = measure(runner, args, [{}, *(TRICKS[name] for name in names)])
+    # The learning rate and the head that go with Muon would wreck SGD, so speedy's come back.
+    for_sgd = {key: runner.arm({})[0].hyp[key] for key in ("lr", "loss_scale", "logit_scale")}
+    arms = [TRICKS[name] | (for_sgd if name == "muon" else {}) for name in names]
+    base, *rest = measure(runner, args, [{}, *arms])
     rows = [{"trick": n, **off, **versus(off, base)} for n, off in zip(names, rest, strict=True)]
     return {"base": base, "tricks": rows, "paired": [by_seed(off, base) for off in rest]}
 
 
 def exchange(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     if len(set(args.epochs)) < 3:
-        raise main.BadInput("--epochs needs three different values or more, to fit a curve")
+        raise BadInput("--epochs needs three different values or more, to fit a curve")
     points = measure(runner, args, [{"epochs": epochs} for epochs in sorted(set(args.epochs))])
     if lost := [point["settings"] for point in points if point["diverged"]]:
-        raise main.Diverged(f"runs with {common.describe(lost[0])} diverged; --set a lower rate")
+        raise Diverged(f"runs with {common.describe(lost[0])} diverged; --set a lower rate")
     epochs = [point["settings"]["epochs"] for point in points for _ in point["accuracies"]]
     scores = [score for point in points for score in point["accuracies"]]
     goal = {"target": args.target, "pass_rate": args.pass_rate}
@@ -128,7 +130,7 @@ def share(text: str) -> float:
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = main.Parser(description=__doc__)
+    parser = Parser(description=__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
     runs, trials = (common.at_least(least, common.MOST_RUNS) for least in (2, 1))
 
@@ -149,7 +151,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--tricks", nargs="+", metavar="NAME", help="by default, all that are on")
     add = command(exchange, "What does an epoch buy?")
     add("--epochs", nargs="+", type=float, required=True)
-    add("--target", type=share, default=main.target("speedy"), help="the accuracy wanted")
+    add("--target", type=share, default=target("speedy"), help="the accuracy wanted")
     add("--pass-rate", type=share, default=0.95, help="the share of runs that should reach it")
     add = command(search, "Which values are best?")
     add("--space", nargs="+", required=True, metavar="KEY=RANGE", help="LOW:HIGH[:log] or A,B,C")
@@ -163,29 +165,28 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if args.command == "compare" and not (args.b or args.arm):
         parser.error("compare needs --b")
     if list(sys.argv if argv is None else argv).count("--b") > 1:
-        main.say("Only the last --b counts; give further settings as --arm.")
+        say("Only the last --b counts; give further settings as --arm.")
     return args
 
 
 def save(runner: Runner, args: argparse.Namespace, answer: dict[str, Any]) -> Path:
     name = [runner.key({}, args.seed), args.a, args.b, args.space]
     name += [getattr(args, key, None) for key in ("tricks", "sampler", "front", "target")]
-    name += getattr(args, "arm", ())
+    name += args.arm
     if "seconds_label" in answer:
         name.append(answer["seconds_label"])
-    # The name is made as it always was, so that old answers are found. The question has the rest.
     rest = [getattr(args, key, None) for key in ("pass_rate", "population", "finalists")]
     rest.append(sorted(set(getattr(args, "epochs", ()))))
     rest += [runner.key(side["settings"], args.seed) for side in answer.get("sides", ())]
     size = [args.runs, getattr(args, "trials", 0)]
-    asked = {"question": common.digest([name, rest]), "size": size}
-    return common.save_answer(args.out, args.command, common.digest(name)[:8], answer | asked)
+    asked = {"question": digest([name, rest]), "size": size}
+    return common.save_answer(args.out, args.command, digest(name)[:8], answer | asked)
 
 
 def sweep(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    base: main.Hyp = {"validation": 0.1} | parse_side(args.set)
-    shared = Script(base.get("script")).module
+    base: Hyp = {"validation": 0.1} | parse_side(args.set)
+    shared = base.get("script")
     for arm in arms_of(args):  # a misspelt key stops us before any loading
         parse_side(arm, shared)
     parse_space(args.space, shared)
@@ -193,6 +194,9 @@ def sweep(argv: Sequence[str] | None = None) -> None:
         runner = Runner(args, base)
         runner.note_lost_edits(base)
         answer = args.function(runner, args)
+        ours = {runner.arm({"script": path})[0].source_hash for path in (None, *runner.kept)}
+        if any(record.get("source_hash") not in ours for record in runner.store.records()):
+            runner.note("This study also has runs of other code. They stay, but do not count.")
     answer |= {"scripts": runner.kept} if runner.kept else {}
     rows, conclusion = tables.TABLES[args.command](answer)
     setting = f"{runner.data.name}, {common.describe(base)}, {runner.precision}, {args.runs} seeds"

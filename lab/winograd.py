@@ -16,9 +16,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from speedy_cifar.command import main
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-import main
 
 POINTS = 9  # for a tile's side at most; with more, fp32's rounding shows
 FEWEST_PAIRS = 6000  # inputs x outputs; with fewer, the transforms cost more than they save
@@ -141,4 +142,4 @@ class Winograd(TorchDispatchMode):
 
 if __name__ == "__main__":
     with Winograd():
-        sys.exit(main.main([*sys.argv[1:], "--device", "cpu", "--precision", "fp32"]))
+        sys.exit(main([*sys.argv[1:], "--device", "cpu", "--precision", "fp32"]))

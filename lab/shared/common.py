@@ -1,0 +1,149 @@
+"""What the lab's commands share: their options, their exit status and their JSON files."""
+
+import argparse
+import contextlib
+import json
+import math
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from filelock import FileLock
+
+from speedy_cifar.command import exit_status, read_setting, unbreakable_output
+from speedy_cifar.data.load import load_data
+from speedy_cifar.data.sets import Data
+from speedy_cifar.messages import BadInput, say
+from speedy_cifar.recipes.settings import defaults, settings
+from speedy_cifar.runs.checkpoints import write_whole
+from speedy_cifar.runs.device import PRECISIONS
+from speedy_cifar.runs.train import first_classes
+from speedy_cifar.scripts import Hyp
+
+FORMAT = 1  # of the lab's JSON files and of its table of runs
+MOST_RUNS = 100_000  # of one question; each is looked up before any is made
+LAST_SEED = 2**63 - 10**7  # a search goes on to twice its seed, and PyTorch takes 64 bits
+
+
+@contextlib.contextmanager
+def lab_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        sys.exit(f'error: {error.name} is missing; install the lab with: pip install ".[lab]"')
+
+
+def add_run_options(parser: argparse.ArgumentParser, scripts: bool = False) -> None:
+    add = parser.add_argument
+    add("--data", metavar="PATH", help="as for main.py")
+    add("--labels", metavar="NAME", help="as for main.py")
+    add("--image-size", type=int, default=0, metavar="N", help="as for main.py")
+    add("--device", default="auto", help="as for main.py; under torchrun, each worker's own GPU")
+    add("--precision", default="auto", choices=["auto", *PRECISIONS])
+    add("--compile", action="store_true", help="as for main.py")
+    add("--seed", type=at_least(0, LAST_SEED), default=0, help="the first seed")
+    shared = "keys of hyp, or recipe=NAME" + ", or FILE.py: an edited copy of main.py" * scripts
+    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help=shared)
+
+
+def at_least(least: int, most: float = math.inf) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        if int(text) > most:
+            raise argparse.ArgumentTypeError(f"must be at most {most:,}")
+        return int(text)
+
+    return count
+
+
+def fraction(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError("must be from 0 to 1")
+    return float(text)
+
+
+def add_study_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("runs/study"), metavar="DIR")
+    add("--storage", metavar="URL", help="PostgreSQL, in place of DIR/study.db")
+
+
+def own_device(name: str) -> str:
+    if name in ("auto", "cuda") and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+        return f"cuda:{os.environ['LOCAL_RANK']}"
+    return name
+
+
+def load_announced(args: argparse.Namespace, script: Any = None) -> Data:
+    """The lab's runs are quiet, so say here what was read."""
+    data = load_data(args.data, args.image_size, labels=args.labels, script=script)
+    sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} test images"
+    say(f"{data.name}, {sizes} | {first_classes(data.classes)}")
+    if data.labels_from:
+        say(f"Labels from {data.labels_from}")
+    return data
+
+
+def split_pair(pair: str) -> tuple[str, str]:
+    key, equals, text = pair.partition("=")
+    if not equals:
+        raise BadInput(f"{pair!r} is not of the form KEY=VALUE")
+    return key.replace("-", "_"), text
+
+
+def parse_value(key: str, text: str, script: Any = None) -> Any:
+    """`text` as the type that the script's `hyp` has for `key`, checked."""
+    value = read_setting(text, defaults(script).get(key, ""))
+    return settings(script=script, **{key: value}).get(key, value)  # `recipe` is no key
+
+
+def parse_settings(pairs: Iterable[str], script: Any = None) -> Hyp:
+    return {key: parse_value(key, text, script) for key, text in map(split_pair, pairs)}
+
+
+def describe(changes: Hyp) -> str:
+    words = (f"{k}={v:.4g}" if type(v) is float else f"{k}={v}" for k, v in changes.items())
+    return " ".join(words) or "defaults"
+
+
+def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
+    write_whole(path, json.dumps({"format": FORMAT, "kind": kind, **content}).encode())
+
+
+def _supersedes(answer: dict[str, Any], path: Path) -> bool:
+    try:
+        old = json.loads(path.read_bytes())
+        larger = all(now >= then for now, then in zip(answer["size"], old["size"], strict=True))
+        return old["question"] == answer["question"] and larger
+    except (ValueError, LookupError, TypeError, AttributeError):
+        return False
+
+
+def save_answer(folder: Path, kind: str, name: str, answer: dict[str, Any]) -> Path:
+    """It replaces only an answer to the same `question` whose `size`, in runs, was no greater."""
+    with FileLock(folder / ".answers.lock"):
+        path, number = folder / f"{kind}-{name}.json", 1
+        while path.exists() and not _supersedes(answer, path):
+            number += 1
+            path = folder / f"{kind}-{name}-{number}.json"
+        write_json(path, kind, answer)
+    return path
+
+
+def run_command(command: Callable[[], None]) -> NoReturn:
+    """Exit as main.py does: one line for an error, with the same statuses."""
+
+    def even_if_nobody_reads() -> None:
+        with unbreakable_output():
+            command()
+
+    sys.exit(exit_status(even_if_nobody_reads))
+
+
+def as_text(rows: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -1,0 +1,221 @@
+"""What a step would cost a GPU, counted on the `meta` device: no GPU and no arithmetic needed."""
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.flop_counter import flop_registry
+
+from speedy_cifar.data.sets import Data
+from speedy_cifar.recipes.phases import phases_of
+from speedy_cifar.runs.assembly import new_run
+from speedy_cifar.scripts import Hyp, script_of
+from speedy_cifar.speed import check, launch, tuned
+from speedy_cifar.speed.graphs import GraphedNet, Pool
+from speedy_cifar.speed.tuned import Tuning
+from speedy_cifar.speed.twin import fused
+
+A100_FLOPS = 312e12  # a second, on its fp16 tensor cores
+
+# The estimate's constants. None is fitted to the time of a run; docs/gpu.md has their sources.
+HALF_PEAK_INTENSITY = 540  # FLOPs a byte at which a product reaches half of the peak
+STREAMING_BYTES = 1.25e12  # a second, in every other operation
+KERNELS_PER_OPERATION = 1.25  # some calls to PyTorch launch several
+KERNEL_SECONDS = 3e-6  # of the GPU's time for a kernel, however small
+LAUNCH_SECONDS = 20e-6  # of the host's time to launch a kernel or a graph
+
+NO_LAUNCH = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "lift_fresh"}
+OVERWRITE = {"copy_", "_foreach_copy_", "fill_", "zero_"}  # these do not read what they write to
+KEEP_LAYOUT = ("convolution", "native_batch_norm", "max_pool2d")  # on a GPU, but not on `meta`
+_IN_PLACE = ("velocities", "weights", "running_mean", "running_var")  # of the fused kernels
+
+
+class Sizes(NamedTuple):
+    """All that a count needs to know of the data."""
+
+    train_examples: int
+    test_examples: int
+    image: Sequence[int]  # channels, height, width
+    classes: int
+
+
+CIFAR10 = Sizes(50_000, 10_000, (3, 32, 32), 10)
+
+
+def tensors(*trees: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, Tensor)]
+
+
+def size(t: Tensor) -> int:
+    return min(t.nbytes, t.untyped_storage().nbytes())  # a broadcast is read once
+
+
+def channels_last(t: Tensor) -> bool:
+    return t.ndim == 4 and t.stride(1) == 1
+
+
+def efficiency(flops: float, moved: float) -> float:
+    """The estimated share of an A100's peak that one product reaches.
+
+    Few channels on a large map give little arithmetic for each byte, so the tensor cores wait.
+    """
+    intensity = flops / moved
+    return intensity / (intensity + HALF_PEAK_INTENSITY)
+
+
+def busy_seconds(moved: int, flops: int) -> float:
+    """The estimated time of one operation on an A100."""
+    work = flops / (A100_FLOPS * efficiency(flops, moved)) if flops else moved / STREAMING_BYTES
+    return work + KERNELS_PER_OPERATION * KERNEL_SECONDS
+
+
+class Meter(TorchDispatchMode):
+    """Counts operations, their FLOPs and the bytes that they read and write, and live tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.live = self.peak = 0
+        self.known: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.totals: Any = Counter()  # operations, launches, flops, bytes and busy seconds
+
+    def add(self, moved: int, flops: int = 0, streamed: int | None = None) -> None:
+        """`moved` counts each operand once. Give `streamed` if the kernels read some again."""
+        self.totals.update(operations=1, launches=KERNELS_PER_OPERATION, flops=flops, bytes=moved)
+        self.totals["busy"] += busy_seconds(streamed or moved, flops)
+
+    def add_kernel(self, kernel: Any, *arguments: Any) -> None:
+        """One of ours reads or writes each tensor once, or else does both."""
+        named, moved = inspect.signature(kernel).bind(*arguments).arguments, 0
+        for name, argument in named.items():
+            distinct = {id(tensor): tensor for tensor in tensors(argument)}.values()
+            moved += sum(map(size, distinct)) * (2 if name in _IN_PLACE else 1)
+        flops = 2 * named["y"].numel() * named["filters"][0].numel() if "filters" in named else 0
+        self.add(moved, flops)
+
+    def capture(self, work: Any) -> tuple[Any, Any]:
+        """As `Pool.capture`. A replay costs the GPU the same, and the host a launch."""
+        self.totals.clear()
+        outputs = work()
+        return functools.partial(self.totals.update, {**self.totals, "launches": 1}), outputs
+
+    def watch(self, *trees: Any) -> None:
+        for storage in (t.untyped_storage() for t in tensors(*trees)):
+            if storage not in self.known:
+                self.known.add(storage)
+                self.live += storage.nbytes()
+                weakref.finalize(storage, self.free, storage.nbytes())
+        self.peak = max(self.peak, self.live)
+
+    def free(self, count: int) -> None:
+        self.live -= count
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, out = func.overloadpacket.__name__, func(*args, **(kwargs or {}))
+        inputs = tensors(args, kwargs)
+        if name.startswith(KEEP_LAYOUT) and inputs[0].is_meta and any(map(channels_last, inputs)):
+            last = torch.channels_last
+            out = tree_map_only(
+                Tensor, lambda t: t.to(memory_format=last) if t.ndim == 4 else t, out
+            )
+        self.watch(inputs, out)
+        if not func.is_view and name not in NO_LAUNCH and inputs + tensors(out):
+            written = tensors(out) or tensors(args[0])
+            if name == "index":  # a gather reads only what it takes
+                inputs = inputs[1:] + written
+            elif name in OVERWRITE or name.startswith("new_") or name.endswith("_like"):
+                inputs = tensors(args[1:])
+            count = flop_registry.get(func.overloadpacket)
+            flops = count(*args, **(kwargs or {}), out_val=out) if count else 0
+            streamed = None
+            if name == "convolution_backward":  # each gradient is a product of the forward's shape
+                streamed = sum(map(size, inputs)) * sum(args[-1][:2])
+            self.add(sum(map(size, inputs + written)), flops, streamed)
+        return out
+
+
+class _Autocast(TorchFunctionMode):
+    """`meta` has no autocast. All that it does in our net is cast the operands of products."""
+
+    def __init__(self, _device: str, dtype: Any = None, enabled: bool = True) -> None:
+        self.dtype = dtype if enabled else None
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self.dtype and func in (F.conv2d, F.linear, Tensor.matmul):
+            args = tree_map_only(Tensor, lambda t: t.to(self.dtype), args)
+        return func(*args, **(kwargs or {}))
+
+
+class _Unchecked(Tuning):
+    """`meta` has no values to compare, so each path is taken as it is first met."""
+
+    def stand_in(self, call: Any) -> Any:
+        return self.paths.get(call) or functools.partial(self.first_call, call)
+
+    def first_call(self, call: Any, images: Tensor) -> Tensor:
+        self.paths[call] = fused(self.net) if "kernels" in self.stages else self.net
+        if "graphs" in self.stages and call.learning:
+            self.paths[call] = GraphedNet(self.paths[call], self.pool)
+            self.paths[call].record(images)
+        return self.paths[call](images)
+
+
+@contextlib.contextmanager
+def meta_run(
+    h: Hyp, meter: Meter, sizes: Sizes = CIFAR10, script: Any = None, on_launch: Any = None
+) -> Iterator[Any]:
+    """A started fp16 run on tensors that hold nothing. It takes a GPU's paths, under the meter."""
+
+    def jitted(kernel: Any) -> Any:  # it is indexed by a grid, and then called
+        return defaultdict(lambda: functools.partial(on_launch or meter.add_kernel, kernel))
+
+    with torch.device("meta"):
+        x, x_test = (torch.empty(n, *sizes.image, dtype=torch.uint8) for n in sizes[:2])
+        y, y_test = (torch.empty(n, dtype=torch.int64) for n in sizes[:2])
+    data = Data(x, y, x_test, y_test, [str(i) for i in range(sizes.classes)])
+    with (
+        mock.patch.object(torch, "autocast", _Autocast),
+        mock.patch.object(launch, "jitted", jitted),
+        mock.patch.object(check, "is_close", lambda *_: True),
+        mock.patch.object(Pool, "capture", meter.capture),
+        mock.patch.multiple(tuned, DEVICES=("meta",), Tuning=_Unchecked),
+    ):
+        run = new_run(script_of(script), data, h | {"whiten": False}, torch.float16)
+        run.start(0)
+        with meter:
+            run.optimizers = [run.tuning.optimizer(made) for made in run.optimizers]
+            yield run
+
+
+def count(h: Hyp, sizes: Sizes = CIFAR10, script: Any = None) -> Any:
+    """Totals for a whole run, from the first step of each phase, and its peak of live bytes."""
+    meter, totals = Meter(), Counter[str]()
+    with meta_run(h, meter, sizes, script) as run:
+        meter.watch(run.data[:4])
+        for steps in phases_of(run):
+            run.step = steps[0]
+            with mock.patch.object(run, "shuffle", return_value=run.shuffle()):
+                for _ in range(2):  # the first records the graphs and makes the optimizer's state
+                    run.step = steps[0]
+                    meter.totals.clear()
+                    next(run.epoch())
+            step = meter.totals
+            # The host queues work while the GPU runs, so the slower of the two sets the pace.
+            step["estimate"] = max(step["busy"], step["launches"] * LAUNCH_SECONDS)
+            totals.update({key: value * len(steps) for key, value in step.items()})
+    return {**totals, "steps": run.steps, "peak": meter.peak}
+
+
+def estimate(h: Hyp, sizes: Sizes = CIFAR10) -> float:
+    """An estimate of `train_seconds` on an A100, in fp16 and without `--compile`."""
+    return count(h, sizes)["estimate"]

@@ -1,0 +1,114 @@
+"""docs/figures.json: our accuracies, the times that cards have measured, and the peers' figures."""
+
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+from lab.shared import common
+from speedy_cifar.messages import BadInput, blame
+from speedy_cifar.recipes.settings import settings
+from speedy_cifar.runs.records import read_results
+from speedy_cifar.scripts import Hyp
+
+HEADING = "| system | whose figures | accuracy | PFLOP | A100 seconds |"
+ON_A_CARD = "ours, on "
+_CIFAR10 = "eaf6b1f18c20192d84a105c2285ce05b"  # the `data_hash` of the whole set
+
+Figures = dict[str, Any]
+
+
+def read(path: Path) -> Figures:
+    with blame(path):
+        figures = json.loads(path.read_bytes())
+        if figures["format"] > common.FORMAT:
+            raise BadInput(f"{path} is in a newer format; update speedy-cifar")
+    return figures
+
+
+def settings_of(command: str) -> Hyp:
+    """`command` is a recipe, and perhaps flags with values: `fast --epochs 18`."""
+    recipe, *flags = command.split(" --")
+    changes = common.parse_settings([flag.replace(" ", "=") for flag in flags])
+    return settings(recipe, **changes)
+
+
+def _command_of(run: dict[str, Any], figures: Figures) -> str | None:
+    """For a whole run on a card of one of the table's commands: fused, unfused or compiled."""
+    whole = run["data_hash"] == _CIFAR10 and not run["custom"] and not run.get("stopped")
+    if not whole or run["device"] == "cpu":
+        return None
+    for row in figures["ours"]:
+        if run["hyp"] | {"fused": True} == settings_of(row["command"]):
+            unfused = "" if run["hyp"].get("fused") else " --no-fused"
+            return row["command"] + (" --compile" if run["compiled"] else unfused)
+    return None
+
+
+def _entry(command: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
+    """Of the runs by the latest code, each seed's last."""
+    last = runs[-1]
+    by_seed = {run["seed"]: run for run in runs if run["source_hash"] == last["source_hash"]}
+    return {
+        "command": command,
+        "card": last["device"],
+        "precision": last["precision"],
+        "torch": last["versions"]["torch"],
+        "source_hash": last["source_hash"],
+        "pflop": round(last["flops"] / 1e15, 3),
+        "seeds": list(by_seed),
+        "accuracies": [round(100 * run["accuracy"], 2) for run in by_seed.values()],
+        "train_seconds": [round(run["train_seconds"], 3) for run in by_seed.values()],
+    }
+
+
+def with_runs(figures: Figures, path: Path) -> Figures:
+    """With the times in lab/gpu.py's figures.jsonl, or a results.jsonl, in place of older ones."""
+    runs: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
+    with blame(path):
+        for run in read_results(path):
+            if "hyp" in run and (command := _command_of(run, figures)):
+                runs.setdefault((command, run["device"], run["precision"]), []).append(run)
+        new = {key: _entry(key[0], alike) for key, alike in runs.items()}
+    if not new:
+        raise BadInput(f"{path} has no GPU run of a recipe on CIFAR-10; run lab/gpu.py first")
+    old = {(e["command"], e["card"], e["precision"]): e for e in figures["measured"]}
+    return figures | {"measured": list((old | new).values())}
+
+
+def _accuracy(scores: list[float]) -> str:
+    if len(scores) == 1:
+        return f"{scores[0]:.2f}%, one run"
+    spread = f"{min(scores):.2f} to {max(scores):.2f}"
+    return f"{statistics.mean(scores):.2f}%, mean of {len(scores)} runs ({spread})"
+
+
+def table(figures: Figures) -> str:
+    """In Markdown. The picture is drawn from this, so the two cannot disagree."""
+    on_an_a100 = {entry["command"] for entry in figures["measured"] if "A100" in entry["card"]}
+    rows = []
+    for row in figures["ours"]:
+        seconds = "see below" if row["command"] in on_an_a100 else "not yet measured"
+        rows.append(
+            [f"`{row['command']}`", "ours", _accuracy(row["accuracies"]), row["pflop"], seconds]
+        )
+    for row in figures["measured"]:
+        whose = f"{ON_A_CARD}{row['card']} in {row['precision']}"
+        seconds = f"{statistics.mean(row['train_seconds']):.2f}"
+        seconds += "" if "A100" in row["card"] else " on this card"
+        rows.append(
+            [f"`{row['command']}`", whose, _accuracy(row["accuracies"]), row["pflop"], seconds]
+        )
+    for row in figures["peers"]:
+        cells = (row[key] for key in ("accuracy", "pflop", "seconds"))
+        rows.append([row["name"], row.get("whose", "theirs"), *cells])
+    lines = ("| " + " | ".join(map(str, row)) + " |" for row in rows)
+    return "\n".join([HEADING, "|---|---|---|---|---|", *lines]) + "\n"
+
+
+def with_table(page: str, new: str) -> str:
+    """`page`, with `new` in place of its table of standings."""
+    before, found, after = page.partition(HEADING)
+    if not found:
+        raise BadInput(f"the README has lost the line {HEADING!r}; put it back")
+    return before + new + "\n" + after.partition("\n\n")[2]

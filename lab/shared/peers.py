@@ -1,0 +1,83 @@
+"""Other people's speedruns: in our settings, and on our clock."""
+
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+
+from speedy_cifar.data.sets import Data
+from speedy_cifar.runs.device import now, prepare
+from speedy_cifar.scripts import Hyp
+
+
+class Published(NamedTuple):
+    seconds: float  # on an A100, as its authors measured it
+    recipe: str
+    changes: Hyp  # those that give its steps their shapes; rates cost no time, so ours stay
+
+
+STOCK_EAGER = {"graphs": False, "fused": False}
+PUBLISHED = {
+    "hlb-CIFAR10": Published(6.98, "speedy", STOCK_EAGER),
+    "airbench95": Published(
+        10.4,
+        "speedy",
+        {
+            **STOCK_EAGER,
+            "epochs": 15.0,
+            "width": 128,
+            "widen_second": 3.0,
+            "widen_third": 3.0,
+            "residual": False,
+            "both_signs": True,
+            "stem_bias_steps": 3 * 48,  # three epochs
+            "cutmix": 0,
+            "ema_epochs": 15.0,
+        },
+    ),
+    "Fulcrum (compiled)": Published(
+        1.83,
+        "fast",
+        {
+            "fused": False,
+            "epochs": 284 / 32,  # 284 steps, 32 an epoch
+            "sample_share": 1.0,
+            "hard_examples": False,
+            "grow_until": 6 * 32 / 284,  # three epochs at each smaller size
+        },
+    ),
+}
+
+
+def airbench_runner(data: Data, device: torch.device) -> Callable[[int], dict[str, Any]]:
+    """airbench94 from PyPI on our clock: whitening, training and TTA, with its data preloaded."""
+    import airbench
+
+    with tempfile.TemporaryDirectory() as folder:  # its loader takes these in place of a download
+        for name, images, labels in (("train", *data[:2]), ("test", *data[2:4])):
+            saved = {
+                "images": images.permute(0, 2, 3, 1),
+                "labels": labels,
+                "classes": data.classes,
+            }
+            torch.save(saved, Path(folder, f"{name}.pt"))
+        recipe = airbench.lib_airbench94.hyp
+        how = {"batch_size": recipe["opt"]["batch_size"], "aug": recipe["aug"], "altflip": True}
+        loader = airbench.CifarLoader(folder, train=True, gpu=device, **how)
+        tester = airbench.CifarLoader(folder, train=False, batch_size=2000, gpu=device)
+
+    def run(seed: int) -> dict[str, Any]:
+        torch.manual_seed(seed)
+        loader.epoch, loader.proc_images, net = 0, {}, airbench.make_net94()
+        with mock.patch.object(airbench.utils, "CifarLoader", lambda *_, **__: tester):
+            started = now(device)
+            net = airbench.train94(loader, make_net=lambda: net, verbose=False)
+            accuracy = airbench.evaluate(net, tester, tta_level=2)
+        figures = {"seed": seed, "seconds": now(device) - started, "accuracy": accuracy}
+        return figures | {"data": data.name, "device": prepare(device), "precision": "fp16"}
+
+    run(0)  # its warm-up
+    return run

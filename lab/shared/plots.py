@@ -1,0 +1,206 @@
+"""The report's plots. Each function answers one question with one figure."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps, colors, ticker
+from matplotlib.figure import Figure
+
+from lab.shared import tables
+from lab.shared.common import describe
+from speedy_cifar.runs.records import target
+
+Groups = dict[str, list[dict[str, Any]]]  # results by setting
+STYLE: Any = {
+    "text.parse_math": False,  # a class called $5 is text
+    "svg.fonttype": "none",  # the browser draws the letters, in any script
+    "font.size": 11,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+}
+MEASURES = {  # question, the colour bar's label, whether in logs
+    "weight_norm": ("Do the weights grow?", "weight norm", True),
+    "gradient_norm": ("Where is the gradient large?", "gradient norm", True),
+    "update_ratio": ("Which layers move fastest?", "update norm / weight norm", True),
+    "effective_rank": ("How much of each layer is used?", "effective rank / channels", False),
+    "dead_channels": ("Do channels die?", "share that is never positive", False),
+    "separation": ("Where do the classes come apart?", "nearest-class-mean accuracy", False),
+    "ema_distance": ("How far does the net stray from its EMA?", "distance / weight norm", True),
+}
+PLAIN = ticker.FuncFormatter(lambda value, _: f"{value:g}")
+
+
+def short(text: str, length: int = 24) -> str:
+    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def axes(x: str, y: str, height: float = 3.6) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(5.4, height), layout="constrained")
+    return figure, figure.add_subplot(xlabel=x, ylabel=y)
+
+
+def learning_curves(groups: Groups, key: str, label: str, factor: float = 1) -> Figure | None:
+    figure, ax = axes("epoch", label)
+    for i, (name, records) in enumerate(groups.items()):
+        by_epoch: dict[float, list[float]] = {}
+        for row in (row for record in records for row in record.get("history", ())):
+            if row.get(key) is not None:
+                by_epoch.setdefault(row["epoch"], []).append(factor * row[key])
+        if epochs := sorted(by_epoch):
+            low, mean, high = ([f(by_epoch[e]) for e in epochs] for f in (np.min, np.mean, np.max))
+            ax.plot(epochs, mean, ".-", color=f"C{i}", label=f"{name} (n={len(records)})")
+            ax.fill_between(epochs, low, high, color=f"C{i}", alpha=0.25, linewidth=0)
+    if not ax.lines:
+        return None
+    ax.legend()
+    return figure
+
+
+def targets(groups: Groups) -> list[float]:
+    """What the recipes of these runs aim at."""
+    recipes = {record.get("recipe", "speedy") for records in groups.values() for record in records}
+    return sorted(set(map(target, recipes)))
+
+
+def accuracies(groups: Groups) -> Figure:
+    figure, ax = axes("accuracy with TTA (%), a dot a run", "setting", 1.6 + 0.5 * len(groups))
+    for i, records in enumerate(groups.values()):
+        scores = [100 * record["accuracy"] for record in records]
+        ax.plot(
+            scores, i + np.random.default_rng(0).uniform(-0.2, 0.2, len(scores)), "o", alpha=0.7
+        )
+    for aim in targets(groups):
+        ax.axvline(100 * aim, color="0.3", linestyle="--", label=f"{aim:.0%}")
+    ax.set_yticks(range(len(groups)), list(groups))
+    ax.set_ylim(len(groups) - 0.5, -0.8)
+    ax.legend()
+    return figure
+
+
+def confusion(counts: Any, classes: Sequence[str]) -> Figure:
+    figure, ax = axes("predicted class", "true class", 4.8)
+    counts = np.array(counts)
+    mistakes = np.ma.masked_array(counts, np.eye(len(counts), dtype=bool))  # or the diagonal wins
+    image = ax.imshow(mistakes, cmap="Oranges", vmin=0, vmax=max(1, mistakes.max()))
+    figure.colorbar(image, label="images wrongly labelled", shrink=0.8)
+    if len(classes) <= 25:
+        names = [short(name, 16) for name in classes]
+        ax.set_xticks(range(len(names)), names, rotation=60, ha="right", rotation_mode="anchor")
+        ax.set_yticks(range(len(names)), names)
+    for (row, col), count in np.ndenumerate(counts) if len(classes) <= 12 else ():
+        dark = row != col and count > 0.6 * mistakes.max() > 0
+        ax.text(col, row, count, ha="center", va="center", size=7, color="w" if dark else "k")
+    return figure
+
+
+def filters(weights: Any) -> Figure:
+    figure, ax = axes("filter, from the least variance to the most", "gain (filter norm)", 3.2)
+    weights = np.array(weights)  # (filters, C, 2, 2)
+    gains = np.linalg.norm(weights.reshape(len(weights), -1), axis=1)
+    ax.bar(np.arange(len(gains)) + 1, gains, color="0.6")
+    ax.set(xlim=(0.5, len(gains) + 0.5), ylim=(0, 1.3 * gains.max()))
+    ax.xaxis.set_major_locator(ticker.MaxNLocator(12, integer=True))
+    for i, weight in enumerate(weights):
+        rgb = weight if len(weight) == 3 else weight[:1].repeat(3, 0)
+        inset = ax.inset_axes([(i + 0.1) / len(gains), 0.82, 0.8 / len(gains), 0.18])
+        inset.imshow(0.5 + 0.5 * rgb.transpose(1, 2, 0) / np.abs(weight).max())
+        inset.axis("off")
+    return figure
+
+
+def layers_by_time(samples: list[dict[str, Any]], measure: str) -> Figure | None:
+    layers = list(dict.fromkeys(layer for sample in samples for layer in sample[measure]))
+    values = np.array(
+        [[sample[measure].get(layer, np.nan) for sample in samples] for layer in layers]
+    )
+    _, label, logs = MEASURES[measure]
+    shown = np.ma.masked_array(values, ~np.isfinite(values) | (logs & (values <= 0)))
+    if not shown.count():
+        return None
+    figure, ax = axes("epoch", "layer", max(3.4, 0.25 * min(len(layers), 40)))
+    norm = colors.LogNorm() if logs else colors.Normalize(0, max(shown.max(), 0.01))
+    epochs, palette = [s["epoch"] for s in samples], colormaps["viridis"].with_extremes(bad="0.92")
+    mesh = ax.pcolormesh(
+        epochs, range(len(layers)), shown, norm=norm, cmap=palette, rasterized=True
+    )
+    bar = figure.colorbar(mesh, label=label, format=PLAIN)
+    if logs:
+        bar.minorticks_off()
+        bar.set_ticks(
+            ticker.LogLocator(subs=(1, 2, 5) if shown.max() < 300 * shown.min() else (1,))
+        )
+    ax.set_yticks(range(len(layers)), [short(name.removesuffix(".weight")) for name in layers])
+    ax.invert_yaxis()
+    return figure
+
+
+def gallery(images: list[dict[str, Any]]) -> Figure | None:
+    """Under each image: its row, its label, and the class that the nets prefer."""
+    if not images:
+        return None
+    columns = 6
+    rows = math.ceil(len(images) / columns)
+    figure = Figure(figsize=(5.4, 1.3 * rows), layout="constrained")
+    for place, image in enumerate(images, 1):
+        ax = figure.add_subplot(rows, columns, place)
+        ax.imshow(np.array(image["pixels"], np.uint8), interpolation="none")
+        label, rival = (short(image[key], 11) for key in ("label", "rival"))
+        ax.set_xlabel(f"row {image['id']}\n{label}\nor {rival}?", size=7, labelpad=1)
+        ax.set(xticks=[], yticks=[], frame_on=False)
+    return figure
+
+
+def compare(answer: dict[str, Any]) -> Figure:
+    count = len(answer["sides"])
+    figure, ax = axes("accuracy (%), a dot a run", "setting", 1.2 + 0.5 * count)
+    for i, side in enumerate(answer["sides"]):
+        ax.plot(100 * np.array(side["accuracies"]), [i] * len(side["accuracies"]), "o", alpha=0.6)
+    names = [short(describe(side["settings"])) for side in answer["sides"]]
+    ax.set_yticks(range(count), names if count > 2 else ["first", "second"])
+    ax.set_ylim(count - 0.5, -0.5)
+    return figure
+
+
+def prune(answer: dict[str, Any]) -> Figure:
+    figure = compare(answer)
+    figure.axes[0].set_yticks([0, 1], ["at random", "by difficulty"])
+    return figure
+
+
+def ablate(answer: dict[str, Any]) -> Figure | None:
+    rows = sorted((r for r in tables.tricks(answer) if "low" in r), key=lambda r: r["difference"])
+    if not rows:
+        return None
+    figure, ax = axes("points of accuracy, 95% interval", "trick", 1.4 + 0.28 * len(rows))
+    worth, low, high = (100 * np.array([r[k] for r in rows]) for k in ("difference", "low", "high"))
+    reach = [worth - low, high - worth]
+    ax.errorbar(worth, [row["trick"] for row in rows], xerr=reach, fmt="o", capsize=3)
+    ax.axvline(0, color="0.3", linewidth=1)
+    return figure
+
+
+def exchange(answer: dict[str, Any]) -> Figure:
+    figure, ax = axes("epochs", "accuracy (%)")
+    low, curve, high = (100 * np.array(answer[key]) for key in ("low", "curve", "high"))
+    ax.fill_between(answer["grid"], low, high, alpha=0.25, linewidth=0, label="95% band of the fit")
+    ax.plot(answer["grid"], curve, label="fit")
+    runs = [(p["settings"]["epochs"], 100 * a) for p in answer["points"] for a in p["accuracies"]]
+    ax.plot(*zip(*runs, strict=True), "k.", label="runs")
+    ax.axhline(100 * answer["target"], color="0.3", linestyle="--", label="target")
+    ax.legend(loc="lower right")
+    return figure
+
+
+def search(answer: dict[str, Any]) -> Figure:
+    scored = [(i, t["values"]) for i, t in enumerate(answer["trials"]) if t["values"]]
+    front = len(scored[0][1]) == 2
+    price, unit = (answer["seconds_label"], 1) if "seconds_label" in answer else ("PFLOP", 1e15)
+    figure, ax = axes(price if front else "trial", "validation accuracy (%), one run each")
+    x = [values[1] / unit if front else i for i, values in scored]
+    ax.plot(x, [100 * values[0] for _, values in scored], "o", alpha=0.6)
+    return figure

@@ -1,0 +1,105 @@
+"""Run settings over seeds through `train`, each run once for all commands and workers."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any
+
+from lab.shared.common import load_announced, own_device
+from lab.shared.store import Store
+from speedy_cifar.data.load import load_data
+from speedy_cifar.data.selection import identify, select
+from speedy_cifar.data.sets import Data
+from speedy_cifar.data.splits import keys_of
+from speedy_cifar.messages import Diverged, counted, say
+from speedy_cifar.recipes.settings import settings
+from speedy_cifar.runs.checkpoints import write_whole
+from speedy_cifar.runs.device import choose_device
+from speedy_cifar.runs.records import identity
+from speedy_cifar.runs.train import settings_for, train
+from speedy_cifar.scripts import Hyp, Script, script_of
+
+Record = dict[str, Any]
+
+
+class Runner:
+    """Changes may name a `recipe`, or a `script`: an edited copy of main.py to train with."""
+
+    def __init__(self, args: argparse.Namespace, base: Hyp) -> None:
+        self.args, self.base, self.device = args, base, own_device(args.device)
+        self.precision = choose_device(self.device, args.precision)[1]
+        self.store = Store(args.out, args.storage)
+        self.data = load_announced(args)
+        self.notes: list[str] = []  # for the stored answer
+        self.kept: dict[str, str] = {}  # for each edited copy, where in --out its text is
+        # By its path: each script, the set as it reads it, and that set's fingerprint.
+        self._arms = {None: (script_of(), self.data, identify(self.data, settings()).id)}
+
+    def note(self, message: str) -> None:
+        if message not in self.notes:
+            self.notes.append(message)
+            say(message)
+
+    def arm(self, changes: Hyp) -> tuple[Script, Data, Any]:
+        path = (self.base | changes).get("script")
+        if path not in self._arms:
+            script, data, args = script_of(path), self.data, self.args
+            self.kept[str(path)] = name = f"scripts/{script.source_hash}.py"
+            (args.out / name).parent.mkdir(exist_ok=True)
+            write_whole(args.out / name, script.text.encode())  # the file will be edited again
+            if data.in_order:  # CIFAR-10, which the script reads for itself
+                data = load_data(args.data, args.image_size, script=script)
+            self._arms[path] = script, data, identify(data, settings()).id
+            if self._arms[path][2] != self._arms[None][2]:
+                self.note(f"{path} reads other images or labels than main.py does.")
+        return self._arms[path]
+
+    def hyp(self, changes: Hyp) -> Hyp:
+        script, data, _ = self.arm(changes)
+        given = {key: value for key, value in (self.base | changes).items() if key != "script"}
+        return settings_for(data, given.pop("recipe", "speedy"), given, script)
+
+    def note_lost_edits(self, changes: Hyp) -> None:
+        """A copy's `hyp` gives way to its recipe and to --set, as it does in a run of its own."""
+        its, ours, h = self.arm(changes)[0].hyp, script_of().hyp, self.hyp(changes)
+        edited = [key for key in ours if its.get(key, ours[key]) != ours[key]]
+        if lost := [key for key in edited if h[key] != its[key] and key not in changes]:
+            path = (self.base | changes)["script"]
+            problem = f"{path} changes {', '.join(lost)}, but --set or the recipe overrides that"
+            self.note(f"{problem}, so the edit does not count; give it as KEY=VALUE.")
+
+    def scored_images(self, changes: Hyp) -> list[Any]:
+        return sorted(keys_of(*select(self.arm(changes)[1], self.hyp(changes))[0][2:4]))
+
+    def key(self, changes: Hyp, seed: int) -> str:
+        script, _, images = self.arm(changes)
+        return identity(script.source_hash, images, self.hyp(changes), self.precision, seed)
+
+    def train(self, changes: Hyp, seed: int) -> Record:
+        script, data, _ = self.arm(changes)
+        how: Any = {"device": self.device, "precision": self.precision, "seed": seed}
+        how |= {"compile": self.args.compile, "eval_every": 0, "verbose": False}
+        try:
+            return train(data, **how | self.base | changes | {"script": script})[1]
+        except Diverged as error:
+            lost = {"diverged": str(error), "hyp": self.hyp(changes), "seed": seed}
+            return lost | {"source_hash": script.source_hash}
+
+    def one(self, changes: Hyp, seed: int) -> Record:
+        return self.store.once(self.key(changes, seed), lambda: self.train(changes, seed))
+
+    def many(self, label: str, arms: Sequence[Hyp], seeds: range) -> list[list[Record]]:
+        """For each arm, its runs. Seed by seed, so that a study cut short is balanced."""
+        jobs = [(changes, seed) for seed in seeds for changes in arms]
+        keys = [self.key(*job) for job in counted(jobs, "Planning")]
+        self.store.share_out(label, keys, lambda i: self.one(*jobs[i]))
+        return [[self.one(changes, seed) for seed in seeds] for changes in arms]
+
+
+def outcome(records: Sequence[Record]) -> dict[str, Any]:
+    finished = [record for record in records if "diverged" not in record]
+    return {
+        "seeds": [record["seed"] for record in records],
+        "accuracies": [record["accuracy"] for record in finished],
+        "diverged": len(records) - len(finished),
+        "flops": finished[0]["flops"] if finished else None,
+    }

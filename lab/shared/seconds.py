@@ -1,0 +1,43 @@
+"""The seconds that a search trades accuracy against: measured on CUDA, estimated elsewhere."""
+
+import statistics
+from collections.abc import Sequence
+from typing import Any
+
+from lab.shared import cost
+from speedy_cifar.messages import BadInput
+from speedy_cifar.recipes.settings import stored_settings
+from speedy_cifar.runs.device import choose_device, prepare
+
+
+def estimated(record: dict[str, Any]) -> float:
+    """An A100's time for the run, on data of the sizes that it had."""
+    examples = record["train_examples"], record["test_examples"]
+    sizes = cost.Sizes(*examples, record["image_shape"], len(record["classes"]))
+    return cost.estimate(stored_settings(record["hyp"]), sizes)
+
+
+class Seconds:
+    def __init__(self, device: str, compile: bool) -> None:
+        where, _ = choose_device(device, "auto")
+        self.card = prepare(where) if where.type == "cuda" else None
+        self.compile = compile
+        self.label = "estimated A100 seconds"
+        if self.card:
+            self.label = f"seconds on {self.card}{', compiled' if compile else ''}"
+
+    def of(self, record: dict[str, Any]) -> float:
+        if not self.card:
+            return estimated(record)
+        # A stored run is reused wherever it was made, but its time holds only there.
+        asked_to_compile = record["compile_seconds"] > 0  # `compiled` is false if that failed
+        if (record["device"], asked_to_compile) != (self.card, self.compile):
+            how = f"on {record['device']} {'with' if asked_to_compile else 'without'} --compile"
+            raise BadInput(f"a stored run was timed {how}; use a new --out or --storage")
+        return record["train_seconds"]
+
+    def mean(self, records: Sequence[dict[str, Any]]) -> float | None:
+        """Over the runs of one setting that did not diverge."""
+        finished = [record for record in records if "diverged" not in record]
+        distinct = finished if self.card else finished[:1]  # no seed changes an estimate
+        return statistics.mean(map(self.of, distinct)) if distinct else None

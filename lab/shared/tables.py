@@ -1,0 +1,104 @@
+"""The answers of `sweep.py` as rows of text, for the terminal and for the report alike."""
+
+from typing import Any
+
+from lab.shared import stats
+from lab.shared.common import describe
+
+Table = tuple[list[list[str]], str]  # the rows, headings first, and a conclusion
+
+
+def accuracy(outcome: dict[str, Any]) -> str:
+    scores, lost = outcome["accuracies"], outcome["diverged"]
+    if lost:  # the mean of the survivors would flatter
+        return f"{lost} of {lost + len(scores)} diverged"
+    return "{:.2%} ({:.2%} to {:.2%})".format(*stats.mean_interval(scores))
+
+
+def pflop(outcome: dict[str, Any]) -> str:
+    return f"{outcome['flops'] / 1e15:.3g}" if outcome["flops"] else ""
+
+
+def gap(result: dict[str, Any]) -> str:
+    if "difference" not in result:
+        return ""
+    points = (100 * result[key] for key in ("difference", "low", "high"))
+    return "{:+.2f} ({:+.2f} to {:+.2f})".format(*points)
+
+
+def outcomes(rows: list[dict[str, Any]]) -> list[list[str]]:
+    body = [[describe(row["settings"]), accuracy(row), pflop(row)] for row in rows]
+    return [["settings", "accuracy (95% interval)", "PFLOP"], *body]
+
+
+def compare(answer: dict[str, Any]) -> Table:
+    results, lines = answer.get("paired", [answer]), []  # an old answer is not paired
+    for side, result in zip(answer["sides"][1:], results, strict=True):
+        name = describe(side["settings"]) if len(results) > 1 else "The second"
+        how = ", seed for seed" * ("paired" in answer)
+        points = f"{gap(result)} points: " if gap(result) else ""
+        lines.append(f"{name} against the first{how}: {points}{result['verdict']}.")
+    if len(results) > 1:
+        lines.append(f"These {len(results)} intervals are widened, to hold together at 95%.")
+    return outcomes(answer["sides"]), "\n".join(lines)
+
+
+def tricks(answer: dict[str, Any]) -> list[dict[str, Any]]:
+    """An ablation's rows, with their paired figures if it has those."""
+    pairs = answer.get("paired", answer["tricks"])
+    return [row | pair for row, pair in zip(answer["tricks"], pairs, strict=True)]
+
+
+def ablate(answer: dict[str, Any]) -> Table:
+    base = answer["base"]
+    rows = [["trick", "worth in points (95% interval)", "FLOPs it adds", "with it, the run is"]]
+    for row in sorted(tricks(answer), key=lambda row: -row.get("difference", 1)):
+        added = f"{base['flops'] / row['flops'] - 1:+.1%}" if row["flops"] and base["flops"] else ""
+        rows.append([row["trick"], gap(row), added, row["verdict"]])
+    return rows, f"With every trick: {accuracy(base)} for {pflop(base)} PFLOP."
+
+
+def exchange(answer: dict[str, Any]) -> Table:
+    goal = f"For {answer['pass_rate']:.0%} of runs to reach {answer['target']:.2%}"
+    if answer["needed"] is None:
+        return outcomes(answer["points"]), f"{goal}, no number of epochs is enough on this fit."
+    low, high = (f"{end:.2f}" if end else "never" for end in answer["needed_interval"])
+    caveat = ", outside the range that was run" if answer["extrapolated"] else ""
+    needed = f"{answer['needed']:.2f} epochs (95% interval {low} to {high})"
+    return outcomes(answer["points"]), f"{goal}: {needed}{caveat}."
+
+
+def search(answer: dict[str, Any]) -> Table:
+    lost, winner = sum(trial["values"] is None for trial in answer["trials"]), answer["winner"]
+    text = (
+        f"{len(answer['trials'])} trials, {lost} diverged or failed. The table is from fresh seeds."
+    )
+    if winner:
+        text += f" Winner, on yet other seeds: {describe(winner['settings'])}, {accuracy(winner)}."
+    rows = outcomes(answer["finalists"])
+    if "seconds_label" in answer:
+        rows[0].append(answer["seconds_label"])
+        for row, finalist in zip(rows[1:], answer["finalists"], strict=True):
+            row.append(f"{finalist['seconds']:.3g}" if finalist["seconds"] else "")
+    return rows, text
+
+
+def prune(answer: dict[str, Any]) -> Table:
+    (result,) = answer.get("paired", [answer])
+    verdict = f"{gap(result)} points: {result['verdict']}"
+    return outcomes(answer["sides"]), f"By difficulty against at random: {verdict}."
+
+
+def collection(answer: dict[str, Any]) -> str:
+    text = "Mean accuracy {:.2%} ({:.2%} to {:.2%})."
+    text = text.format(*stats.mean_interval(answer["accuracies"]))
+    if answer["corrupted"]:
+        text += (
+            f" {answer['corrupted']:,} labels were corrupted. Of as many images at the top of each"
+            " ranking, these shares are the corrupted ones: "
+        )
+        text += ", ".join(f"{name} {share:.1%}" for name, share in answer["found"].items()) + "."
+    return text
+
+
+TABLES = {table.__name__: table for table in (compare, ablate, exchange, search, prune)}

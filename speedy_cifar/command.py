@@ -1,0 +1,165 @@
+"""The `speedy-cifar` command, and what main.py hands over to."""
+
+import argparse
+import ast
+import contextlib
+import functools
+import inspect
+import io
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from speedy_cifar.messages import BadInput, Diverged, escaped, say
+from speedy_cifar.recipes import numbers
+from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.recipes.settings import defaults, flag, settings
+from speedy_cifar.runs.battery import battery
+from speedy_cifar.runs.device import PRECISIONS, choose_device
+from speedy_cifar.runs.scoring import use_checkpoint
+from speedy_cifar.scripts import Hyp, Script, script_of
+from speedy_cifar.speed.tuned import Tuned
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}; see --help")
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in ("true", "on", "1", "false", "off", "0"):
+        raise ValueError(text)
+    return text.lower() in ("true", "on", "1")
+
+
+def read_setting(text: str, default: Any) -> Any:
+    """`text` as a value like `default`. If it is none it stays text, which `settings` refuses."""
+    if isinstance(default, tuple | list) and default:
+        items = [read_setting(part.strip(), default[0]) for part in text.strip("()[],").split(",")]
+        alike = all(isinstance(item, str) == isinstance(default[0], str) for item in items)
+        return type(default)(items) if alike else text
+    readers: dict[type, list[Any]] = {str: [], bool: [switch]}
+    for reader in readers.get(type(default), [ast.literal_eval, float]):
+        with contextlib.suppress(ValueError, SyntaxError):
+            return reader(text)
+    return text
+
+
+def parse(argv: Sequence[str], script: Script) -> tuple[argparse.Namespace, Hyp]:
+    """The options of the command, and the keys of `hyp` that it overrides."""
+    parser = Parser(description="Train to 94% on CIFAR-10.", allow_abbrev=False)
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # -1e-3 and -1,1 are values, not flags
+    add, hyp = parser.add_argument, defaults(script)
+    parser.set_defaults(script=script)
+    add("--data", metavar="PATH", help="a folder or file, cifar100 or demo; by default, CIFAR-10")
+    add("--labels", metavar="NAME", help="the column or array that holds the labels, or folders")
+    add("--image-size", type=int, default=0, metavar="N", help="resize the images to N x N")
+    add("--recipe", default="speedy", choices=RECIPES, help="a set of overrides of the settings")
+    add("--runs", type=int, default=1, metavar="N", help="train N times, on seeds S, S+1, ...")
+    add("--seed", type=int, default=0, metavar="S", help="the first run's seed")
+    add("--device", default="auto", help="cuda, cuda:1, mps, cpu; by default the best")
+    add("--precision", default="auto", choices=["auto", *PRECISIONS])
+    add("--compile", action="store_true", help="fuse the step: a slower start, then faster runs")
+    every = "epochs between the table's evaluations; 0 is none"
+    add("--eval-every", type=int, default=1, metavar="N", help=every)
+    add("--out", type=Path, metavar="DIR", help="append each finished run to DIR/results.jsonl")
+    add("--resume", action="store_true", help="skip the seeds that --out has for these settings")
+    add("--save", type=Path, metavar="FILE", help="write a checkpoint (one a seed with --runs)")
+    add("--start-from", type=Path, metavar="FILE", help="fine-tune a checkpoint, by its settings")
+    add("--load", type=Path, metavar="FILE", help="score a checkpoint on --data; no training")
+    add("--predict", type=Path, nargs="+", metavar="PATH", help="label files or folders by --load")
+    add = parser.add_argument_group("settings, with the defaults of speedy").add_argument
+    source = script.text + inspect.getsource(numbers)
+    commented = re.findall(r'^    "(\w+)": .*  # (.*)', source, re.MULTILINE)
+    reasons = dict(reversed(commented))  # a key's first comment says what it is
+    for key, value in hyp.items():
+        shown = f"{value:.4g}" if type(value) is float else value
+        text = f"{reasons.get(key, '')} ({shown})".replace("%", "%%")
+        if type(value) is bool:
+            add(flag(key), type=switch, nargs="?", const=True, metavar="on|off", help=text)
+            add(flag(f"no_{key}"), dest=key, action="store_const", const=False, help="turn it off")
+        else:
+            read = functools.partial(read_setting, default=value)
+            add(flag(key), type=read, metavar=type(value).__name__.upper(), help=text)
+    args = parser.parse_args(argv)
+    overrides = {key: getattr(args, key) for key in hyp if getattr(args, key) is not None}
+    settings(args.recipe, script, **overrides)
+    choose_device(args.device, args.precision, script)
+    for key, least in (("runs", 1), ("seed", 0), ("eval_every", 0)):
+        if not least <= getattr(args, key) < 2**32:
+            parser.error(f"{flag(key)} must be from {least} to {2**32 - 1}")
+    for key, needed in (("resume", "out"), ("predict", "load")):
+        if getattr(args, key) and not getattr(args, needed):
+            parser.error(f"{flag(key)} needs {flag(needed)}")
+    if args.load and (overrides or args.save or args.resume or args.start_from):
+        parser.error("--load takes no settings, --save or --resume; to train on, use --start-from")
+    if args.predict and args.out:
+        parser.error("--predict takes no --out; redirect what it prints")
+    if args.resume and args.start_from:
+        parser.error("--resume cannot tell one checkpoint from another; leave it out")
+    return args, overrides
+
+
+class _Unbreakable:
+    """An output that goes quiet, and does not raise, once its reader has gone (`| head`)."""
+
+    def __init__(self, stream: Any) -> None:
+        self.stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+            self.stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self.stream.fileno())
+        return len(text)
+
+
+@contextlib.contextmanager
+def unbreakable_output() -> Iterator[None]:
+    out, err = (stream and _Unbreakable(stream) for stream in (sys.stdout, sys.stderr))
+    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):  # type: ignore[type-var]
+        yield
+
+
+def exit_status(command: Callable[[], None]) -> int:
+    """Run a command: 0 when done, 1 for a failed run, 2 for bad input, 130 if interrupted."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare a CPU its page faults
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names may have any letters
+    try:
+        command()
+    except KeyboardInterrupt:
+        say("\nInterrupted. The runs that had finished are kept, if there is an --out.")
+        return 130
+    except (BadInput, Diverged, OSError) as error:
+        say(f"error: {escaped(error)}")
+        return 2 if isinstance(error, BadInput) else 1
+    except (RuntimeError, MemoryError) as error:
+        if not re.search("(?i)out of memory|allocate|MemoryError", repr(error)):
+            raise
+        say("error: out of memory; lower --batch-size (or --width, or --image-size)")
+        return 1
+    return 0
+
+
+def main(argv: Sequence[str] | None = None, script: Any = None) -> int:
+    def command() -> None:
+        args, overrides = parse(sys.argv[1:] if argv is None else argv, script_of(script))
+        if args.load:
+            return use_checkpoint(args)
+        with unbreakable_output() if args.out or args.save else contextlib.nullcontext():
+            battery(args, overrides)
+
+    return exit_status(command)
+
+
+def tuned(run: type) -> type:
+    """A script's `Run` with CUDA graphs and kernels."""
+    return type("Run", (Tuned, run), {})

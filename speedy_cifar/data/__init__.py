@@ -1,0 +1,1 @@
+"""From a path to `Data`: listing, a reader for each format, then labels and splits."""

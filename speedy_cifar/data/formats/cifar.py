@@ -1,0 +1,129 @@
+"""CIFAR's own files."""
+
+import os
+import pickle
+from importlib import import_module
+from pathlib import Path, PurePath
+from typing import IO, Any
+
+import numpy as np
+
+from speedy_cifar.data.arrays import as_labels, make_data
+from speedy_cifar.data.listing import Files
+from speedy_cifar.data.sets import Data, Request, check_room
+from speedy_cifar.messages import BadInput, blame
+from speedy_cifar.scripts import script_of
+
+
+class Pickled:
+    """Stands in for NumPy's classes in a pickle, and only notes what they were given."""
+
+    def __init__(self, *args: Any) -> None:
+        self.args, self.state = args, None
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+def unpickled_array(value: Any) -> Any:
+    if not isinstance(value, Pickled):
+        return np.array([int(number) for number in value])
+    if value.state:
+        _, shape, kind, fortran, raw = value.state
+        order: Any = "F" if fortran else "C"
+    else:  # protocol 5
+        raw, kind, shape, order = value.args
+    return np.frombuffer(raw, os.fsdecode(kind.args[0])).reshape(shape, order=order)
+
+
+class SafeUnpickler(pickle.Unpickler):
+    """A pickle runs code only through the names that it looks up, and here it gets stand-ins."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed = ("ndarray", "dtype", "_reconstruct", "_frombuffer")
+        if module.split(".")[0] == "numpy" and name in allowed:
+            return type("Pickled", (Pickled,), {})  # its own copy, as a pickle can alter a class
+        if (module, name) == ("_codecs", "encode"):  # how protocol 2 spells bytes
+            return lambda text, _: text.encode("latin1")
+        raise ValueError(f"its pickle asks for {module}.{name}, which is not allowed")
+
+
+def unpickle(file: IO[bytes]) -> dict[str, Any]:
+    return {os.fsdecode(k): v for k, v in SafeUnpickler(file, encoding="bytes").load().items()}
+
+
+BATCHES = [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]
+CIFARS = [  # classes, files with the test set last, and the file of class names
+    (10, [f"{batch}.bin" for batch in BATCHES], "batches.meta.txt"),
+    (10, BATCHES, "batches.meta"),
+    (100, ["train.bin", "test.bin"], "fine_label_names.txt"),
+    (100, ["train", "test"], "meta"),
+]
+CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
+
+
+def _is_the_scripts(folder: PurePath, parts: list[str]) -> bool:
+    """main.py reads CIFAR-10 from a folder: the binary version, or the official pickles."""
+    if len(parts) != len(BATCHES) or not Path(folder).is_dir():
+        return False
+    datasets = import_module("torchvision.datasets")
+    name, md5 = datasets.CIFAR10.train_list[0]
+    return parts[0].endswith(".bin") or datasets.utils.check_integrity(folder / name, md5)
+
+
+def _by_the_script(folder: PurePath, request: Request) -> Data:
+    """So that an edit of `load_cifar10` counts under every flag."""
+    try:
+        loaded = script_of(request.script).load_cifar10(folder)
+    except ValueError as error:
+        raise BadInput(str(error)) from error
+    data = make_data(*loaded[:4], classes=loaded.classes, name="CIFAR-10", request=request)
+    return data.noting(labels_from="its batches' labels", in_order=True)
+
+
+def read_cifar(files: Files, folder: PurePath, layout: Any, request: Request) -> Data:
+    """A binary record is a label (two in CIFAR-100), then 1,024 red, green and blue bytes each."""
+    (count, parts, meta), images, labels = layout, [], []
+    fine, record = ("", 3073) if count == 10 else ("fine_", 3074)
+    # A small archive can hold a huge file, so go by the listed sizes before any is read.
+    lengths = {part: getattr(files.get(folder / part), "size", 0) for part in (*parts, meta)}
+    longest = max(lengths, key=lengths.__getitem__)
+    if lengths[longest] > 2**30:  # the real sets have 0.17 GiB in all
+        raise BadInput(f"{folder / longest} is far too long for CIFAR; replace it")
+    check_room(folder, sum(lengths.values()) // record, (3, *(request.size or (32, 32))))
+    if _is_the_scripts(folder, parts):
+        return _by_the_script(folder, request)
+    for path in (folder / part for part in parts):
+        with blame(path):
+            if path not in files:
+                raise ValueError("it is missing")
+            with files[path]() as file:
+                if path.suffix != ".bin":
+                    batch = unpickle(file)
+                    pixels, numbers = map(unpickled_array, (batch["data"], batch[f"{fine}labels"]))
+                elif len(raw := file.read()) % record or not raw:
+                    raise ValueError(f"its {len(raw):,} bytes are not whole records")
+                else:
+                    rows = np.frombuffer(raw, np.uint8).reshape(-1, record)
+                    pixels, numbers = rows[:, -3072:], rows[:, -3073]
+            if strays := sorted(set(as_labels(numbers).tolist()) - set(range(count))):
+                raise ValueError(f"label {strays[-1]} is out of range")
+            images.append(pixels.reshape(len(numbers), 3, 32, 32))
+            labels.append(numbers)
+    full = [10_000] * 6 if count == 10 else [50_000, 10_000]
+    whole = [len(part) == length for part, length in zip(labels, full[-len(parts) :], strict=True)]
+    if any(whole) and not all(whole):  # a cut can fall between two records
+        raise BadInput(f"{folder / parts[whole.index(False)]} has the wrong length; replace it")
+    classes = CIFAR10_CLASSES if count == 10 else [str(i) for i in range(count)]
+    if folder / meta in files:
+        with blame(folder / meta), files[folder / meta]() as file:
+            names = file.read().split() if "txt" in meta else unpickle(file)[f"{fine}label_names"]
+            classes = [os.fsdecode(name) for name in names]
+            if len(classes) != count:
+                raise ValueError(f"it has {len(classes)} class names, not {count}")
+    arrays = [images[-1], labels[-1]]
+    if len(parts) > 1:  # --load may have only a test file
+        arrays = [np.concatenate(images[:-1]), np.concatenate(labels[:-1]), *arrays]
+    data = make_data(*arrays, classes=classes, name=f"CIFAR-{count}", request=request)
+    source = f"its batches' {fine.replace('_', ' ')}labels"
+    return data.noting(labels_from=source, in_order=count == 10)

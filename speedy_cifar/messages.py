@@ -1,0 +1,60 @@
+"""What the package tells its user: errors, notes and progress."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from tqdm import tqdm
+
+
+class BadInput(ValueError):
+    """A setting or a file that the user can put right. The command exits with status 2."""
+
+
+class Diverged(RuntimeError):
+    """The network's numbers are no longer finite. The command exits with status 1."""
+
+
+class Refusal(ValueError):
+    """A reader's error that already names the way out, so `blame` shows it whole."""
+
+
+@contextlib.contextmanager
+def blame(path: object) -> Iterator[None]:
+    """Parsers fail in many ways on a damaged file. Turn them all into one line that names it."""
+    try:
+        yield
+    except BadInput:
+        raise
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        raise BadInput(f"reading {path} needs {package}; run pip install {package}") from error
+    except Refusal as error:
+        raise BadInput(f"cannot use {path}: {error}") from error
+    except Exception as error:
+        raise BadInput(f"cannot use {path}: {brief(error)}; mend or replace it") from error
+
+
+def brief(error: BaseException) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:160]
+
+
+def escaped(text: object) -> str:
+    """A name's control characters must not reach a terminal, nor break a line or a table."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+
+
+def say(message: str) -> None:
+    print("\n".join(map(escaped, str(message).split("\n"))), file=sys.stderr, flush=True)
+
+
+def quietly() -> contextlib.AbstractContextManager[object]:
+    return contextlib.redirect_stderr(io.StringIO())
+
+
+def counted(items: Iterable[Any] | None, label: str, total: int | None = None) -> Any:
+    """With a progress bar on a terminal or in a notebook, but not in a log."""
+    hidden = False if "ipykernel" in sys.modules else None  # None leaves it to `isatty`
+    return tqdm(items, label, total, leave=False, disable=hidden)

@@ -1,0 +1,1 @@
+"""The recipes beyond `speedy`. Each trick is a mixin over the script's `Run`."""

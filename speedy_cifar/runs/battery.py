@@ -1,0 +1,130 @@
+"""A battery of runs: its outputs, and resuming it."""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import time
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from speedy_cifar.data.load import load_data
+from speedy_cifar.data.selection import identify
+from speedy_cifar.data.sets import Data
+from speedy_cifar.messages import BadInput, blame, say
+from speedy_cifar.runs.checkpoints import Start, read_checkpoint, save_checkpoint, stored_levels
+from speedy_cifar.runs.device import choose_device
+from speedy_cifar.runs.records import append_result, digest, read_results, result_line, summary
+from speedy_cifar.runs.train import settings_for, train
+from speedy_cifar.scripts import Hyp
+
+
+def check_writable(option: str, path: Path) -> None:
+    with blame(f"{option} {path}"):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError("a file cannot be written there")
+
+
+def _checkpoint_path(args: argparse.Namespace, seed: int) -> Path:
+    return args.save.with_stem(f"{args.save.stem}-seed{seed}") if args.runs > 1 else args.save
+
+
+def _check_replaceable(path: Path, results: Path | None) -> None:
+    """--save replaces only a checkpoint. Other files are known by content, under any name."""
+    with blame(f"--save {path}"):
+        real = path.resolve()
+        names = {path.name.lower(), real.name.lower()}
+        # These may not be there yet.
+        reserved = names & {"results.jsonl", "results.jsonl.lock", "scores.jsonl", "study.db"}
+        taken = bool(reserved) or (results is not None and real in results.resolve().parents)
+        if not taken and real.exists() and not (real.is_file() and real.stat().st_size == 0):
+            try:
+                taken = not (real.is_file() and read_checkpoint(real))
+            except BadInput:
+                taken = True
+    if taken:
+        raise BadInput(f"--save {path} would replace what is not a checkpoint; choose another name")
+
+
+def _check_outputs(args: argparse.Namespace, results: Path | None, seeds: range) -> None:
+    """Now, and not after the training."""
+    if results:
+        check_writable("--out", results)
+    if args.save:
+        check_writable("--save", args.save)
+        with blame(f"--save {args.save}"):
+            numbers = (re.findall(r"-seed(\d+)", name) for name in os.listdir(args.save.parent))
+            existing = {int(n) for found in numbers for n in found if int(n) in seeds}
+        for seed in {seeds[-1], *existing}:  # the last has the longest name
+            _check_replaceable(_checkpoint_path(args, seed), results)
+
+
+def _resumed(args: argparse.Namespace, data: Data, overrides: Hyp, seeds: range) -> dict[int, Any]:
+    """By seed, the runs that are not to be made again."""
+    h, results = settings_for(data, args.recipe, overrides, args.script), args.out / "results.jsonl"
+    precision = choose_device(args.device, args.precision, args.script)[1]
+    images, done, others = identify(data, h), {}, set()
+    for run in read_results(results, runs_only=True):
+        whole = not run["custom"] and not run.get("stopped") and run["seed"] in seeds
+        if whole and images.are_those_of(run) and run["precision"] == precision:
+            if run["source_hash"] != args.script.source_hash:
+                others.add(run["seed"])
+            elif digest(run["hyp"]) == digest(h):
+                done[run["seed"]] = run
+    print(f"Resuming: {len(done)} of {args.runs} runs are in {results} already.")
+    if others - done.keys():
+        say(f"{results} also has runs of other code. They stay there, but do not count.")
+    unsaved = [seed for seed in sorted(done) if args.save and not _holds(args, done[seed])]
+    if unsaved:
+        problem = f"No checkpoint is written for the resumed seeds {', '.join(map(str, unsaved))}"
+        say(f"{problem}; to get one, train that seed again without --resume.")
+    return done
+
+
+def _holds(args: argparse.Namespace, record: dict[str, Any]) -> bool:
+    """Whether --save has this very run's checkpoint already."""
+    with contextlib.suppress(BadInput):
+        saved = read_checkpoint(_checkpoint_path(args, record["seed"]))
+        return json.loads(result_line(saved["record"])) == record
+    return False
+
+
+def _keep(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> None:
+    """The result line and the checkpoint. If one cannot be written, the other still is."""
+    try:
+        if args.out:
+            append_result(args.out / "results.jsonl", record)
+    except OSError as error:
+        print(result_line(record))
+        problem = f"cannot write to {args.out} ({error.strerror})"
+        raise OSError(f"{problem}; make room, and add the line above to its results") from error
+    finally:
+        if args.save:
+            save_checkpoint(_checkpoint_path(args, record["seed"]), net, record)
+
+
+def battery(args: argparse.Namespace, overrides: Hyp) -> None:
+    """Train on each seed, and keep each result as soon as it exists."""
+    seeds = range(args.seed, args.seed + args.runs)
+    _check_outputs(args, args.out and args.out / "results.jsonl", seeds)
+    started = time.perf_counter()
+    start = Start.of(args.start_from) if args.start_from else None
+    size = args.image_size or (start.size if start else 0)  # a checkpoint brings its own
+    levels = stored_levels(start.saved if start else None)
+    data = load_data(args.data, size, levels, args.labels, args.script)
+    keys = "device", "precision", "compile", "eval_every", "script"
+    options = {key: getattr(args, key) for key in keys} | {"start_from": start}
+    options["load_seconds"] = time.perf_counter() - started
+    done = _resumed(args, data, overrides, seeds) if args.resume else {}
+    for seed in (seed for seed in seeds if seed not in done):
+        net, done[seed] = train(data, args.recipe, seed=seed, **options, **overrides)
+        options["load_seconds"] = 0
+        if args.script.names["__name__"] == "__main__":  # for a notebook or `python -i` to look at
+            args.script.names.update(net=net, record=done[seed])
+        _keep(args, net, done[seed])
+    if args.runs > 1:
+        print(summary([record["accuracy"] for record in done.values()], args.recipe))

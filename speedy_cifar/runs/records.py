@@ -1,0 +1,163 @@
+"""Records: when two runs are the same, and result lines."""
+
+import hashlib
+import json
+import math
+import os
+import statistics
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+import mpmath
+import numpy as np
+from filelock import FileLock
+
+from speedy_cifar.messages import BadInput, say
+from speedy_cifar.recipes.numbers import TARGETS
+from speedy_cifar.recipes.settings import defaults, used_settings
+from speedy_cifar.scripts import Hyp
+
+FORMAT = 1  # of result lines
+COLUMNS = dict(epoch="g", train_loss=".4f", train_accuracy=".2%", test_loss=".4f")
+COLUMNS |= dict(accuracy_no_tta=".2%", train_seconds=".2f")
+
+
+def identity(source_hash: str, images: Any, h: Hyp, precision: str, seed: int) -> str:
+    """What makes two runs the same run, for --resume and the lab. Every setting counts."""
+    return digest([source_hash, images, h, precision, seed])
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def _list_of(test: Callable[[Any], bool], least: int = 0) -> Callable[[Any], bool]:
+    return lambda items: (
+        type(items) in (list, tuple) and len(items) >= least and all(map(test, items))
+    )
+
+
+def _of_type(*types: type) -> Callable[[Any], bool]:
+    return lambda value: type(value) in types
+
+
+def _is_hyp(h: Any) -> bool:
+    """Only the kinds of value are checked, since an edited script may allow other values."""
+    if type(h) is not dict:
+        return False
+    hyp = defaults()
+    known = {key: value for key, value in used_settings(h).items() if key in hyp}
+    numbers = [value for key, value in known.items() if _is_number(hyp[key])]
+    switches = [value for key, value in known.items() if type(hyp[key]) is bool]
+    whole_batch = type(known.get("batch_size", 1)) is int
+    return all(map(_is_number, numbers)) and all(map(_of_type(bool), switches)) and whole_batch
+
+
+def _is_row(row: Any) -> bool:
+    if type(row) is not dict or not _is_number(row.get("epoch")):
+        return False
+    return all(row.get(key) is None or _is_number(row[key]) for key in COLUMNS)
+
+
+_FIELDS: dict[str, Callable[[Any], bool]] = {  # those that are read again, and what each must be
+    **dict.fromkeys(["accuracy", "flops", "train_seconds", "compile_seconds"], _is_number),
+    **dict.fromkeys(["format", "seed", "train_examples", "test_examples"], _of_type(int)),
+    **dict.fromkeys(["recipe", "data", "data_hash", "device", "precision"], _of_type(str)),
+    "hyp": _is_hyp,
+    "own": _of_type(dict),
+    "custom": _of_type(bool),
+    **dict.fromkeys(["source_hash", "labels"], _of_type(str, type(None))),
+    "classes": _list_of(_of_type(str, int), least=2),
+    "image_shape": _list_of(_of_type(int), least=3),
+    "scale": _list_of(_list_of(_is_number, least=1), least=2),
+    "history": _list_of(_is_row),
+    "levels": lambda pair: _list_of(_is_number)(pair) and (not pair or pair[:1] < pair[1:]),
+}
+
+
+def check_record(record: Any, needed: str, optional: Collection[str] = tuple(_FIELDS)) -> None:
+    """Called wherever a stored record is read, so that no later code has to doubt it."""
+    if type(record) is not dict:
+        raise ValueError("it holds no record")
+    for field in needed.split():
+        if field not in record:
+            raise ValueError(f"it lacks {field!r}")
+    for field in (*needed.split(), *optional):
+        if field in record and not _FIELDS[field](record[field]):
+            raise ValueError(f"its {field!r} is of the wrong type")
+
+
+def as_plain(value: Any) -> Any:
+    """NumPy's values and paths as Python's own, which JSON and `weights_only` can read."""
+    if isinstance(value, dict):
+        return {as_plain(key): as_plain(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(as_plain, value))
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return str(value) if isinstance(value, PurePath) else value
+
+
+def result_line(record: dict[str, Any]) -> str:
+    kept = {key: value for key, value in record.items() if key not in ("logits", "scored_ids")}
+    return json.dumps(as_plain(kept))
+
+
+def append_result(path: Path, record: dict[str, Any]) -> None:
+    line = result_line(record) + "\n"
+    with FileLock(f"{path}.lock"), path.open("ab+") as file:
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 1))
+        torn = file.read(1) not in (b"", b"\n")  # by a kill; that line must not spoil this one
+        file.write(b"\n" * torn + line.encode())
+
+
+def read_results(path: Path, runs_only: bool = False) -> list[dict[str, Any]]:
+    """Every line that has a format; with `runs_only`, only the whole records of runs."""
+    records = []
+    run = "hyp seed accuracy data_hash image_shape classes precision custom source_hash"
+    needed, optional = (f"format {run}", tuple(_FIELDS)) if runs_only else ("format", ())
+    for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
+        try:
+            record = json.loads(line)
+            version = record.get("format") if type(record) is dict else None
+            newer = type(version) is int and version > FORMAT
+            if not newer:
+                check_record(record, needed, optional)
+        except ValueError as error:
+            say(f"Line {number} of {path} is not a whole result ({error}), and is passed over.")
+            continue
+        if newer:
+            raise BadInput(f"{path} has results in a newer format; update speedy-cifar")
+        records.append(record)
+    return records
+
+
+def target(recipe: str) -> float:
+    """The accuracy that a recipe aims at. One of your own aims as high as the default does."""
+    return TARGETS.get(recipe, TARGETS["speedy"])
+
+
+def _student_quantile(freedom: int) -> float:
+    """The t such that Student's distribution has 95% of its mass between -t and t."""
+
+    def excess(t: Any) -> Any:
+        return mpmath.betainc(0.5, freedom / 2, 0, t**2 / (freedom + t**2), regularized=True) - 0.95
+
+    return float(mpmath.findroot(excess, (1.9, 13), solver="bisect", tol=1e-12))
+
+
+def summary(accuracies: Sequence[float], recipe: str = "speedy") -> str:
+    """Their mean and its interval, and how many reach what the recipe aims at."""
+    n, mean, deviation = len(accuracies), statistics.mean(accuracies), statistics.stdev(accuracies)
+    reach = _student_quantile(n - 1) * deviation / math.sqrt(n)
+    passed = sum(accuracy >= target(recipe) for accuracy in accuracies)
+    return (
+        f"{n} runs: mean {mean:.2%}, deviation {100 * deviation:.2f} points, "
+        f"95% interval {max(0, mean - reach):.2%} to {min(1, mean + reach):.2%}; "
+        f"{passed} of {n} passed {target(recipe):.0%}"
+    )

@@ -1,0 +1,192 @@
+"""--load: scoring a checkpoint."""
+
+import argparse
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from speedy_cifar.data.arrays import as_number, make_data
+from speedy_cifar.data.formats.numpy_files import arrays_in
+from speedy_cifar.data.listing import Files, list_files
+from speedy_cifar.data.load import is_stored, load_data
+from speedy_cifar.data.named_arrays import place_of
+from speedy_cifar.data.readers import read_listed
+from speedy_cifar.data.selection import identify
+from speedy_cifar.data.sets import Data, Request, check_room
+from speedy_cifar.messages import BadInput, blame, escaped, say
+from speedy_cifar.recipes.settings import stored_settings
+from speedy_cifar.runs.battery import check_writable
+from speedy_cifar.runs.checkpoints import load_checkpoint
+from speedy_cifar.runs.labelling import label_files
+from speedy_cifar.runs.prediction import logits_of, score
+from speedy_cifar.runs.records import FORMAT, append_result
+from speedy_cifar.runs.train import first_classes
+
+_BINS = 15  # of the calibration error, as Guo and others (2017) have it
+
+
+def _calibration_error(logits: Tensor, labels: Tensor) -> float:
+    """How far confidence is from accuracy, among answers of like confidence; the mean of that."""
+    confidence, answers = logits.double().softmax(1).max(1)
+    bins = (confidence * _BINS).ceil().long()
+    excess = bins.bincount(confidence - (answers == labels).double())
+    return float(excess.abs().sum()) / len(labels)
+
+
+def _figures(logits: Tensor, labels: Tensor, classes: list[str]) -> dict[str, Any]:
+    loss, accuracy = score(logits, labels)
+    counts = labels.bincount(minlength=len(classes)).tolist()
+    right = labels[logits.argmax(1) == labels].bincount(minlength=len(classes)).tolist()
+    return {
+        "accuracy": accuracy,
+        "loss": loss,
+        "calibration_error": _calibration_error(logits, labels),
+        "examples": len(labels),
+        "classes": classes,
+        "class_examples": counts,
+        "class_accuracies": [r / n if n else None for r, n in zip(right, counts, strict=True)],
+    }
+
+
+def _whole(data: Data) -> tuple[Tensor, Tensor]:
+    return torch.cat(data[0:4:2]), torch.cat(data[1:4:2])
+
+
+def _parts_to_score(record: dict[str, Any], data: Data) -> list[tuple[Tensor, Tensor, str]]:
+    """Images, labels and what to call them. Only on the run's own data is the split the run's."""
+    h = stored_settings(record["hyp"])
+    with contextlib.suppress(BadInput):  # other data may be too small for the run's split
+        if (images := identify(data, h)).are_those_of(record):
+            parts = {"validation": images.data} if h["validation"] else {}
+            parts["test"] = data
+            return [(d.test_images, d.test_labels, f"{k} images") for k, d in parts.items()]
+    unsplit = data.rows is not None
+    scored = "all of it" if unsplit else "its test split"
+    say(f"This is not the run's own data, so {scored} is scored; that may hold training images.")
+    if unsplit:
+        return [(*_whole(data), "images")]
+    return [(data.test_images, data.test_labels, "test images")]
+
+
+def _in_classes_of(record: dict[str, Any], data: Data) -> Tensor:
+    """Each class of `data` as the net numbers it: by its name, or else as the number that it is."""
+    names = [str(name) for name in record["classes"]]
+    if names == data.classes:
+        return torch.arange(len(names))
+    numbered = not all(name.isdecimal() for name in names)
+    for known in (names, [str(i) for i in range(len(names))] if numbered else []):
+        if set(data.classes) <= set(known):
+            return torch.tensor([known.index(name) for name in data.classes])
+        places = {as_number(name): place for place, name in enumerate(known)}
+        if len(places) == len(known) and {*map(as_number, data.classes)} <= places.keys():
+            return torch.tensor([places[as_number(name)] for name in data.classes])
+    problem = f"{data.name} has other classes than the net's {first_classes(names)}"
+    raise BadInput(f"{problem}; give --data a set of those")
+
+
+def _corruptions(files: Files) -> tuple[dict[str, Any], Any] | None:
+    """CIFAR-10-C's layout: labels.npy, and beside it those images under each corruption."""
+    homes = [file.parent for file in files if file.name == "labels.npy"]
+    beside = [file for file in files if file.parent in homes[:1] and file.suffix == ".npy"]
+    if len(homes) != 1 or len(beside) < 2:
+        return None
+    arrays = arrays_in({file.name: files[file] for file in beside})
+    labels = arrays.pop("labels")
+    sets = {name: array for name, array in sorted(arrays.items()) if len(array.shape) > 2}
+    usual = any(place_of(name, array.shape) != (None, None, False) for name, array in sets.items())
+    return (sets, labels) if sets and not usual else None
+
+
+def _read_to_score(files: Files, path: Path, request: Request, record: dict[str, Any]) -> Data:
+    """As the run read it, if it can be. Other data may lack its column, or a training split."""
+    column = request.labels or record.get("labels")
+    tries = [request._replace(labels=name) for name in dict.fromkeys([column, request.labels])]
+    *first, last = [each._replace(only_scored=only) for each in tries for only in (False, True)]
+    for each in first:
+        with contextlib.suppress(BadInput):
+            return read_listed(files, path, each)
+    return read_listed(files, path, last)
+
+
+def _sets_to_score(
+    args: argparse.Namespace, record: dict[str, Any]
+) -> Iterator[tuple[Data, Tensor, Tensor, dict[str, str]]]:
+    """Each set, the images and labels of it to score, and the keys that say which those are."""
+    size, levels = tuple(record["image_shape"][1:]), record.get("levels", ())
+    if not is_stored(args.data):
+        data = load_data(args.data, size, levels, args.labels, args.script)
+    else:
+        path = Path(args.data).expanduser()
+        request = Request(size, levels, args.labels, only_scored=True, script=args.script)
+        with blame(path), contextlib.ExitStack() as stack:
+            files = list_files(path, stack)
+            if corrupted := _corruptions(files):
+                say("Labels from labels.npy")
+                for name, images in corrupted[0].items():
+                    with blame(f"{args.data}, {name}.npy"):
+                        check_room(name, images.shape[0], record["image_shape"])
+                        arrays = images.load(), corrupted[1].load()
+                        data = make_data(*arrays, name=name, request=request)
+                    yield data, *_whole(data), {"data": str(args.data), "corruption": name}
+                return
+            data = _read_to_score(files, path, request, record)
+    if data.labels_from:
+        say(f"Labels from {data.labels_from}")
+    for images, labels, what in _parts_to_score(record, data):
+        yield data, images, labels, {"data": data.name, "scored": what}
+
+
+def _show(figures: dict[str, Any]) -> None:
+    what = f"{figures['examples']:,} {figures['scored']} of {escaped(figures['data'])}"
+    print(f"Accuracy {figures['accuracy']:.2%} on {what}")
+    print(f"Loss {figures['loss']:.4f} | calibration error {figures['calibration_error']:.2%}")
+    rows = (figures[key] for key in ("classes", "class_examples", "class_accuracies"))
+    for name, count, accuracy in zip(*rows, strict=True):
+        if count:
+            print(f"{accuracy:9.2%} of {count:<7,} {escaped(name)}")
+
+
+def _corruption_row(name: str, rows: list[dict[str, Any]]) -> str:
+    keys = ("accuracy", "loss", "calibration_error")
+    accuracy, loss, error = (sum(row[key] for row in rows) / len(rows) for key in keys)
+    return f"{escaped(name):20}{accuracy:9.2%}{loss:9.4f}{error:19.2%}"
+
+
+def _score_checkpoint(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> None:
+    if out := args.out:
+        check_writable("--out", out / "scores.jsonl")
+    classes, channels = [*map(str, record["classes"])], record["image_shape"][0]
+    corruptions: list[dict[str, Any]] = []
+    smoothing = record["hyp"].get("label_smoothing")
+    for data, images, labels, which in _sets_to_score(args, record):
+        if images.shape[1] != channels:
+            raise BadInput(
+                f"{args.load} takes images of {channels} channels; give --data such a set"
+            )
+        labels = _in_classes_of(record, data)[labels]
+        logits = logits_of(net, record, images, args.device, args.precision, args.script)
+        figures = dict(format=FORMAT, checkpoint=str(args.load), label_smoothing=smoothing)
+        figures |= which | _figures(logits, labels, classes)
+        if out:
+            append_result(out / "scores.jsonl", figures)
+        if "corruption" not in which:
+            _show(figures)
+            continue
+        if not corruptions:
+            print(f"{'corruption':20} accuracy     loss  calibration error")
+        corruptions.append(figures)
+        print(_corruption_row(which["corruption"], [figures]), flush=True)
+    if corruptions:
+        print(_corruption_row(f"mean of {len(corruptions)}", corruptions))
+    if smoothing:
+        effect = "makes its probabilities too low, which raises the loss and calibration error"
+        say(f"This net was trained with label smoothing of {smoothing:g}. That {effect}.")
+
+
+def use_checkpoint(args: argparse.Namespace) -> None:
+    net, record = load_checkpoint(args.load, script=args.script)
+    (label_files if args.predict else _score_checkpoint)(args, net, record)

@@ -1,0 +1,120 @@
+"""Pool, BatchNorm, activation and residual sum as one function, by the Triton kernels."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from speedy_cifar.speed.block_kernels import (
+    finish_statistics,
+    normalise_and_activate,
+    pool_and_measure,
+    spread_gradient,
+    sum_gradient,
+)
+from speedy_cifar.speed.launch import as_rows, kernels_take, launch_kernel
+
+_TILE = 32, 64  # positions by channels: each of 128 threads takes 16 bytes of fp16, twice
+_MOST_PROGRAMS = 1024  # of a pass that sums: enough to fill a GPU, and few enough to add up in one
+
+
+def _grid(x: Tensor, summing: bool = False) -> tuple[int, int]:
+    """The programs for a (B, H, W, C) map. In a pass that sums, each takes many tiles."""
+    down, across = math.ceil(x[..., 0].numel() / _TILE[0]), math.ceil(x.shape[3] / _TILE[1])
+    return min(down, math.ceil(_MOST_PROGRAMS / across)) if summing else down, across
+
+
+def _output_like(x: Tensor, pool: bool) -> Tensor:
+    batch, height, width, channels = x.shape
+    return x.new_empty(batch, height // 2, width // 2, channels) if pool else torch.empty_like(x)
+
+
+def _activated(x: Tensor, shortcut: Any, norm: Any, eps: float, pool: bool, gelu: bool) -> Tensor:
+    y = _output_like(x, pool)
+    sizes = y[..., 0].numel(), x.shape[1], x.shape[2], x.shape[3] // 8
+    arguments = x, shortcut, y, norm, eps, *sizes, pool, gelu, *_TILE
+    launch_kernel(normalise_and_activate, _grid(y), *arguments)
+    return y
+
+
+class _Block(torch.autograd.Function):
+    """In training, on (B, H, W, C). The kernels' `norm` is (mean, variance, weight, bias)."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, shortcut: Any, weight: Tensor, bias: Tensor, *how: Any
+    ) -> Tensor:
+        layer, pool, ctx.gelu = how
+        ctx.shape, ctx.eps, channels = x.shape, float(layer.eps), x.shape[3]
+        small = _output_like(x, pool) if pool else x
+        mask = torch.empty_like(small, dtype=torch.uint8) if pool else None
+        ctx.sizes = small[..., 0].numel(), x.shape[1], x.shape[2], channels // 8
+        grid = _grid(small, summing=True)
+        partial = weight.new_empty(3, channels, grid[0])
+        tensors = x, small if pool else None, mask, partial
+        launch_kernel(pool_and_measure, grid, *tensors, *ctx.sizes, *_TILE)
+
+        statistics = weight.new_empty(2, channels)
+        running = layer.running_mean, layer.running_var, layer.num_batches_tracked
+        numbers = float(layer.momentum), grid[0], _MOST_PROGRAMS
+        launch_kernel(finish_statistics, (channels,), partial, statistics, *running, *numbers)
+        norm = *statistics, weight, bias
+        ctx.save_for_backward(small, mask, *norm)
+        return _activated(small, shortcut, norm, ctx.eps, False, ctx.gelu)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError("the kernels have no second derivative; use --no-fused")
+        small, mask, *norm = ctx.saved_tensors
+        dy, grid = dy.contiguous(), _grid(small, summing=True)
+        count, _, _, eights = ctx.sizes
+        partial = norm[0].new_empty(2, small.shape[3], grid[0])
+        arguments = small, dy, partial, tuple(norm), ctx.eps, count, eights, ctx.gelu, *_TILE
+        launch_kernel(sum_gradient, grid, *arguments)
+
+        totals, dx = partial.sum(2), dy.new_empty(ctx.shape)
+        tensors = small, dy, mask, dx, totals, tuple(norm)
+        numbers = ctx.eps, *ctx.sizes, ctx.gelu, *_TILE
+        launch_kernel(spread_gradient, _grid(small), *tensors, *numbers)
+        for_shortcut = dy if ctx.needs_input_grad[1] else None
+        return dx, for_shortcut, totals[1], totals[0], None, None, None
+
+
+def block_suits(norm: Any, x: Tensor, shortcut: Any, pool: bool, gelu: bool) -> bool:
+    """Whether the kernels take this layer and this map."""
+    if not isinstance(shortcut, Tensor | None):
+        return False
+    result = (*x.shape[:2], *(side // 2 if pool else side for side in x.shape[2:]))
+    if shortcut is not None and (shortcut.shape, shortcut.dtype) != (result, x.dtype):
+        return False
+    vectors = norm.running_mean, norm.running_var, norm.weight, norm.bias
+    if any(t is None or (t.dtype, t.shape) != (torch.float32, x.shape[1:2]) for t in vectors):
+        return False
+    if norm.training:
+        usual = norm.track_running_stats and norm.momentum is not None
+        possible = usual and math.prod(result) > x.shape[1]  # one value has no variance
+    else:
+        possible = not torch.is_grad_enabled()  # evaluation has no backward pass
+    return possible and kernels_take(x, x.shape[1])
+
+
+def plain_block(norm: Any, x: Tensor, shortcut: Any, pool: bool, gelu: bool) -> Tensor:
+    y = norm(F.max_pool2d(x, 2) if pool else x)
+    y = F.gelu(y) if gelu else F.silu(y)
+    return y if shortcut is None else shortcut + y
+
+
+def block(norm: Any, x: Tensor, shortcut: Any, pool: bool, gelu: bool) -> Tensor:
+    if not block_suits(norm, x, shortcut, pool, gelu):
+        return plain_block(norm, x, shortcut, pool, gelu)
+    x = as_rows(x)
+    shortcut = None if shortcut is None else as_rows(shortcut)
+    if norm.training:
+        y = _Block.apply(x, shortcut, norm.weight, norm.bias, norm, pool, gelu)
+    else:
+        known = norm.running_mean, norm.running_var, norm.weight, norm.bias
+        y = _activated(x, shortcut, known, float(norm.eps), pool, gelu)
+    return y.permute(0, 3, 1, 2)

@@ -1,0 +1,45 @@
+"""Launching a Triton kernel.
+
+Kernels are plain functions until they are first launched, as Windows and macOS have no Triton.
+"""
+
+import functools
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+try:
+    import triton.language as tl
+except Exception:
+    tl = None
+
+
+@functools.cache
+def jitted(kernel: Any) -> Any:
+    """It may call the helpers named `tl_*`. Its `tl.int32` arguments never cause a new build."""
+    import triton
+
+    names = dict(kernel.__globals__, tl=triton.language)
+    names |= {name: jitted(names[name]) for name in kernel.__code__.co_names if name[:3] == "tl_"}
+    function = FunctionType(kernel.__code__, names)
+    function.__annotations__ = kernel.__annotations__
+    sizes = [name for name, kind in kernel.__annotations__.items() if kind == "tl.int32"]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+def launch_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
+    """Every fused kernel goes through here, so that the lab can count them."""
+    jitted(kernel)[grid](*arguments)
+
+
+def kernels_take(x: Tensor, channels: int) -> bool:
+    """They count in int32, compute in fp32, and move channels eight at a time."""
+    floats = torch.float16, torch.bfloat16, torch.float32
+    return x.dtype in floats and channels % 8 == 0 and 0 < x[:, 0].numel() * channels < 2**30
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """(B, C, H, W) -> (B, H, W, C), which is how a channels-last map lies already."""
+    return x.permute(0, 2, 3, 1).contiguous()

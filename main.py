@@ -472,7 +472,7 @@ def main() -> None:
 
 
 try:  # optional: it adds CUDA graphs and kernels, other recipes and data, records and checkpoints
-    from speedy_cifar import command as workbench
+    import speedy_cifar.command as workbench
 except ModuleNotFoundError:
     workbench = None
 

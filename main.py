@@ -75,7 +75,7 @@ hyp: dict[str, Any] = {
     # Evaluation
     "tta": 2,  # views of a test image: 1 is the image alone, and 2 adds its mirror
 }
-ACTIVATIONS = {"gelu": F.gelu, "silu": F.silu, "relu": F.relu}
+ACTIVATIONS: dict[str, Any] = {"gelu": F.gelu, "silu": F.silu, "relu": F.relu}
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 

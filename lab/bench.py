@@ -88,7 +88,7 @@ def bench(argv: Sequence[str] | None = None) -> None:
     if "recipe" in changes:
         args.recipes = [changes.pop("recipe")]
     device, precision = choose_device(args.device, args.precision)
-    other = ("plain", peers.STOCK_EAGER, None)
+    other: Any = ("plain", peers.STOCK_EAGER, None)
     if args.against:
         other = (args.against.name, {}, script_of(args.against))
     paths: Paths = {

@@ -12,10 +12,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from speedy_cifar.command import main
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from speedy_cifar.command import main
 
 PRODUCTS = {"convolution", "convolution_backward", "bmm", "baddbmm"}
 

@@ -16,10 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from speedy_cifar.command import main
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+from speedy_cifar.command import main
 
 POINTS = 9  # for a tile's side at most; with more, fp32's rounding shows
 FEWEST_PAIRS = 6000  # inputs x outputs; with fewer, the transforms cost more than they save

@@ -56,7 +56,7 @@ class Collection:
         self.h = settings_for(given, self.recipe, overrides)
         self._choose_images(images := identify(given, self.h))
         # The stored arrays follow the set's rows, so another order is another collection.
-        rows = [images.id, self.train_ids.tolist(), self.test_ids.tolist()]
+        rows: list[Any] = [images.id, self.train_ids.tolist(), self.test_ids.tolist()]
         rows += [str(keys_of(*self.data[:2])), str(keys_of(*self.data[2:4]))]
         run = identity(script_of().source_hash, rows, self.h, precision, seed=0)
         self.name = digest([run, args.share, args.corrupt])[:8]

@@ -56,7 +56,7 @@ class Counted(Mixin):
         return flops
 
 
-def _turned_on(mixins: dict[type, str], h: Hyp) -> list[type]:
+def _turned_on(mixins: dict[Any, str], h: Hyp) -> list[type]:
     return [m for m, keys in mixins.items() if any(h[key] != KEYS[key] for key in keys.split())]
 
 
@@ -78,7 +78,9 @@ def new_run(
 ) -> Any:
     """`own` has the caller's pieces, by their names in `train`."""
     own, given = own or {}, _for_the_script(h, data)
-    mixins = [Tuned] if compile or data.train_images.device.type in tuned.DEVICES else []
+    mixins: list[type] = (
+        [Tuned] if compile or data.train_images.device.type in tuned.DEVICES else []
+    )
     mixins += [Counted, *_turned_on(_OUTER, h)]
     if own.keys() & {"make_optimizer", "loss", "augment", "rate", "callback"}:
         mixins += [OwnPieces]

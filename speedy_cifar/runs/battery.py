@@ -117,7 +117,7 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
     levels = stored_levels(start.saved if start else None)
     data = load_data(args.data, size, levels, args.labels, args.script)
     keys = "device", "precision", "compile", "eval_every", "script"
-    options = {key: getattr(args, key) for key in keys} | {"start_from": start}
+    options: Any = {key: getattr(args, key) for key in keys} | {"start_from": start}
     options["load_seconds"] = time.perf_counter() - started
     done = _resumed(args, data, overrides, seeds) if args.resume else {}
     for seed in (seed for seed in seeds if seed not in done):

@@ -41,7 +41,8 @@ def run_for(
     h = stored_settings(record["hyp"], script) | changes
     blank = torch.zeros((), dtype=torch.uint8, device=device)
     images = blank.expand(h["batch_size"], *record["image_shape"])
-    own = {"make_optimizer": lambda net: []} | ({"make_model": make_model} if make_model else {})
+    own: dict[str, Any] = {"make_optimizer": lambda net: []}
+    own |= {"make_model": make_model} if make_model else {}
     run = new_run(script, Data(images, blank, images, blank, record["classes"]), h, dtype, own)
     run.mean, run.std = torch.tensor(record["scale"], device=device)[:, :, None, None]
     return run

@@ -64,7 +64,7 @@ class GraphedNet:
         """On aliases of the weights, so that autograd never ties the real ones to our stream."""
         self.signature, self.images = _signature(images), images.detach().clone()
         weights = {name: w for name, w in self.net.named_parameters() if w.requires_grad}
-        aliases = {name: nn.Parameter(weight.detach()) for name, weight in weights.items()}
+        aliases: Any = {name: nn.Parameter(weight.detach()) for name, weight in weights.items()}
         forward = functools.partial(torch.func.functional_call, self.net, aliases, self.images)
 
         def backward(logits: Tensor) -> Any:

@@ -156,7 +156,8 @@ class Tuned(Mixin):
         """A throwaway run on noise loads every kernel, and shows how the loop calls the net."""
         torch.backends.cudnn.benchmark = True
         rehearsal = type(self)(_noise_like(self.data), self.h, self.dtype)
-        rehearsal.heard = heard = []
+        heard: list[tuple[Call, list[bool]]] = []
+        rehearsal.heard = heard
         rehearsal.start(0)
         for rehearsal.step in sorted({0, *(steps[-1] for steps in phases_of(self))}):
             next(rehearsal.epoch())

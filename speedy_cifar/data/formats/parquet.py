@@ -122,7 +122,8 @@ def read(files: dict[str, Opener], request: Request, lone_file: bool) -> Found:
     parquet = import_module("pyarrow.parquet")
     rows: list[Row] = []
     used: dict[str, Column] = {}
-    notes, count, columns = [], 0, []
+    columns: list[Column] = []
+    notes, count = [], 0
     for name, opener in files.items():
         with naming(name), opener() as stream:
             file = parquet.ParquetFile(stream)

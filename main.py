@@ -403,9 +403,9 @@ def read_split(folder: Path, train: bool) -> tuple[Any, Any]:
             size = sizes.get(file, 0)  # a whole file has 10,000 rows: a label and 3,072 pixels
             if not size or size % 3073 or size < 10_000 * 3073 <= max(sizes.values()):
                 raise ValueError(f"{file} is missing or cut short; replace it")
+            if np.fromfile(file, np.uint8)[::3073].max() >= len(CLASSES):
+                raise ValueError(f"{file} has a label that is out of range; replace it")
         rows = np.concatenate([np.fromfile(file, np.uint8) for file in files]).reshape(-1, 3073)
-        if rows[:, 0].max() >= len(CLASSES):
-            raise ValueError(f"{folder} has a label that is out of range; replace its files")
         return rows[:, 1:].reshape(-1, 3, 32, 32), rows[:, 0].astype(int)
     for name, md5 in [*batches, (CIFAR10.meta["filename"], CIFAR10.meta["md5"])]:
         if not check_integrity(folder / name, md5):

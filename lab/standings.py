@@ -26,7 +26,6 @@ with common.lab_extra():
 
 ROOT = Path(__file__).resolve().parents[1]
 FIGURES = ROOT / "docs/figures.json"
-HEADING = figures.HEADING
 TICKS = (1, 1.5, 2, 3, 5, 7, 10)
 
 # The two kinds of time differ in shape, fill, colour and the side that their names stand on.
@@ -69,15 +68,11 @@ def estimate_of(command: str) -> float:
 def _by_source(page: str) -> Iterator[tuple[str, Standing]]:
     """Each row of the page's table: whose figures they are, and where they stand."""
     lines = page.splitlines()
-    for row in itertools.takewhile(bool, lines[lines.index(HEADING) + 2 :]):
+    for row in itertools.takewhile(bool, lines[lines.index(figures.HEADING) + 2 :]):
         name, whose, accuracy, _, measured = (cell.strip(" `") for cell in row.split("|")[1:-1])
         ours = whose == "ours"
         seconds = estimate_of(name) if ours else min(numbers(measured))
         yield whose, Standing(name, numbers(accuracy)[0], seconds, estimated=ours)
-
-
-def standings(page: str) -> list[Standing]:
-    return [row for _, row in _by_source(page)]
 
 
 def picture(rows: list[Standing], cards: dict[str, list[Standing]] | None = None) -> Figure:

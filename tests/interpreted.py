@@ -7,11 +7,12 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode
 from triton.runtime import interpreter
 
-import main
 from lab.fp16 import TensorCores
-from tests.helpers import every_recipe, train
+from speedy_cifar.data.sets import Data
+from speedy_cifar.speed import launch
+from tests import pretend
+from tests.helpers import started, train
 from tests.kernel_checks import Checks
-from tests.test_graphs import PretendGraph, capture  # noqa: F401
 
 
 @pytest.fixture(autouse=True)
@@ -31,8 +32,8 @@ def no_idle_work(monkeypatch):
     monkeypatch.setattr(builder, "options", options)
 
     def call(helper, *args, **kwargs):
-        """A launch patches the language for main.py, and each call of a helper would again."""
-        if helper.fn.__module__ == main.__name__:
+        """A launch patches the language for its kernel, and each call of a helper would again."""
+        if helper.fn.__module__.startswith("speedy_cifar"):
             return helper.rewrite()(*args, **kwargs)
         return real(helper, *args, **kwargs)
 
@@ -45,24 +46,24 @@ class TestValues(Checks):
 
 
 @pytest.fixture
-def launches(monkeypatch, pretend_card):
+def launches(patch, capture):
     """The kernels that are launched. A pretend graph replays them too."""
 
-    def launch(kernel, *arguments):
+    def launched(kernel, *arguments):
         names.append(kernel.__name__)
         with _disable_current_modes():  # the interpreter's own copies are no part of the step
             real(kernel, *arguments)
 
     def recorded(*arguments):
-        launch(*arguments)
-        if isinstance(graph := _get_current_dispatch_mode(), PretendGraph):
-            graph.calls.append((launch, arguments, {}, None))
+        launched(*arguments)
+        if isinstance(graph := _get_current_dispatch_mode(), pretend.Graph):
+            graph.calls.append((launched, arguments, {}, None))
 
-    names, real = [], main.launch_kernel
-    monkeypatch.setattr(main, "launch_kernel", recorded)
-    monkeypatch.setattr(main, "_TILE", (512, 32))  # the interpreter's time goes by programs
-    monkeypatch.setattr(main, "_STEM_TILE", (1024, 32))
-    monkeypatch.setattr(main, "_MUON_BLOCK", 256)
+    names, real = [], launch.launch_kernel
+    patch("launch_kernel", recorded)
+    patch("_TILE", (512, 32))  # the interpreter's time goes by programs
+    patch("_STEM_TILE", (1024, 32))
+    patch("_MUON_BLOCK", 256)
     return names
 
 
@@ -82,13 +83,10 @@ NARROW |= {
 }
 
 
-@every_recipe
-def test_a_whole_run_is_the_plain_one(few, recipe, launches, request):
-    plain = train(few, recipe, fused=False, **NARROW)
+def test_a_whole_run_is_the_plain_one(few, recipe, launches):
+    plain = train(few, recipe, fused=False, graphs=False, **NARROW)
     assert not launches
-    if recipe == "fast":
-        request.getfixturevalue("capture")
-    net, record = train(few, recipe, **NARROW)
+    net, record = train(few, recipe, graphs=recipe == "fast", **NARROW)
     used = [name for name, entry in record["kernels"].items() if entry["used"]]
     assert used == ["groups", "stem", "muon"][: 2 if recipe == "speedy" else 3]
     assert not record["notes"] and record["graphed"] == (recipe == "fast")
@@ -98,27 +96,22 @@ def test_a_whole_run_is_the_plain_one(few, recipe, launches, request):
     torch.testing.assert_close(record["logits"], plain[1]["logits"], atol=1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("precision", ["fp16", "bf16"])
-def test_the_trials_pass_in_half_precision_and_catch_a_fault(few, launches, precision, monkeypatch):
-    def verdicts():
-        main._TIMES.clear()
-        h = main.settings("fast", **NARROW | {"epochs": 1, "stem_bias_steps": 0})
-        run = main.Run(
-            main.SpeedyResNet(h),
-            main.make_data(*few, classes="0123456789"),
-            h,
-            main.PRECISIONS[precision],
-        )
-        with TensorCores():
-            run.fuse()
-        return {name for name, entry in run.kernels.items() if entry["used"]}, run.notes
+def notes_of(few, dtype):
+    one_shape = NARROW | {"epochs": 1, "stem_bias_steps": 0, "graphs": False, "tta": 1}
+    with TensorCores():
+        return started(Data(*few, list("0123456789")), "fast", dtype, **one_shape).tuning.notes
 
-    assert verdicts() == ({"groups", "stem", "casts", "muon"}, [])
-    real = main.launch_kernel
 
-    def a_program_short(kernel, grid, *arguments):
-        real(kernel, (grid[0] - 1, *grid[1:]), *arguments)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_the_check_passes_in_half_precision(few, launches, dtype):
+    assert notes_of(few, dtype) == []
 
-    monkeypatch.setattr(main, "launch_kernel", a_program_short)
-    used, notes = verdicts()
-    assert used == {"casts"} and ["values differ" in note for note in notes] == [True] * 3
+
+@pytest.mark.parametrize("faulty", ["_stem_kernel", "spread_gradient", "_apply_update"])
+def test_the_check_catches_a_kernel_that_is_a_program_short(few, launches, patch, faulty):
+    def a_program_short(kernel, grid, *arguments, real=launch.launch_kernel):
+        real(kernel, (grid[0] - (kernel.__name__ == faulty), *grid[1:]), *arguments)
+
+    patch("launch_kernel", a_program_short)
+    (note,) = notes_of(few, torch.float16)
+    assert "differs from plain PyTorch" in note

@@ -4,8 +4,11 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 
-import main
+from speedy_cifar.recipes.muon import Muon
+from speedy_cifar.speed import block, stem
+from speedy_cifar.speed.muon import TunedMuon
 from tests import pieces
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
@@ -37,29 +40,28 @@ def maps(kind, shape):
 
 def check_block(device, dtype, x, pool, activation="silu", shortcut=False, training=True):
     channels = x.shape[1]
-    group = main.Group(main.settings(activation=activation), 8, channels).train(training)
-    norm = group.norm1.requires_grad_()
+    norm = torch.nn.BatchNorm2d(channels, eps=1e-12, momentum=0.4).train(training)
     for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         vector.data.uniform_(0.5, 1.5)
-    exact = copy.deepcopy(group).double()
+    exact = copy.deepcopy(norm).double()
     x = x.to(dtype, memory_format=torch.channels_last)
-    pull = torch.randn_like(main.plain_pool(x) if pool else x)
+    pull = torch.randn_like(F.max_pool2d(x.float(), 2).to(x) if pool else x)
     skip = torch.randn_like(pull) if shortcut else None
 
-    def both_ways(block, group, where, kind):
+    def both_ways(function, norm, where, kind):
         inputs = [
             t if t is None else t.to(where, kind, copy=True).requires_grad_() for t in (x, skip)
         ]
-        arguments = group, group.norm1, inputs[0], pool, inputs[1]
+        arguments = norm, *inputs, pool, activation == "gelu"
         with torch.set_grad_enabled(training):
-            assert main._block_suits(*arguments) == (block is main._fused_block)
-            y = block(*arguments)
-        wanted = [t for t in (*inputs, *group.norm1.parameters()) if t is not None]
+            assert block.block_suits(*arguments) == (function is block.block)
+            y = function(*arguments)
+        wanted = [t for t in (*inputs, *norm.parameters()) if t is not None]
         grads = torch.autograd.grad(y, wanted, pull.to(y)) if training else ()
-        return y.detach(), grads, list(group.norm1.buffers())
+        return y.detach(), grads, list(norm.buffers())
 
-    y, grads, buffers = both_ways(main._fused_block, group.to(device), device, dtype)
-    exact_y, exact_grads, exact_buffers = both_ways(main._plain_block, exact, "cpu", torch.float64)
+    y, grads, buffers = both_ways(block.block, norm.to(device), device, dtype)
+    exact_y, exact_grads, exact_buffers = both_ways(block.plain_block, exact, "cpu", torch.float64)
     assert y.dtype == dtype and y.is_contiguous(memory_format=torch.channels_last)
     far = max(1, float(x.nan_to_num().abs().max()) / 50)  # fp32 knows a mean only so well
     close(y, exact_y, dtype, far * float(exact_y.nan_to_num().abs().max()))
@@ -97,7 +99,7 @@ class Checks:
         check_block(self.device, torch.float32, maps("constant channel", (3, 8, 7, 9)), pool)
 
     def test_a_program_that_takes_many_tiles_repeats_exactly(self, monkeypatch):
-        monkeypatch.setattr(main, "_MOST_PROGRAMS", 2)
+        monkeypatch.setattr(block, "_MOST_PROGRAMS", 2)
         results = []
         for _ in range(2):
             torch.manual_seed(0)
@@ -107,30 +109,28 @@ class Checks:
 
     @DTYPES
     @pytest.mark.parametrize("shape", [(2, 3, 9, 12), (3, 1, 10, 9), (2, 5, 9, 9)], ids=str)
-    def test_the_stem_has_the_values_of_fp64(self, recipe, dtype, shape):
-        stem = main.Stem(main.settings(recipe, width=80), shape[1])
-        stem.filters.normal_()
+    @pytest.mark.parametrize("biased", [False, True])
+    def test_the_stem_has_the_values_of_fp64(self, biased, dtype, shape):
         x = torch.randn(shape).to(dtype, memory_format=torch.channels_last)
-        with torch.no_grad():
-            exact = copy.deepcopy(stem).double()(x.double())
-            assert main._stem_suits(stem, x)
-            close(main._fused_stem(stem.to(self.device), x.to(self.device)), exact, dtype)
+        given = [x, torch.randn(40, shape[1], 2, 2), torch.randn(40)][: 2 + biased]
+        assert stem.stem_suits(*given)
+        exact = stem.plain_stem(*(tensor.double() for tensor in given))
+        close(stem.stem(*(tensor.to(self.device) for tensor in given)), exact, dtype)
 
-    @pytest.mark.parametrize("rate_on_device", [False, True])
-    def test_muon_orthogonalises_nesterovs_update(self, rate_on_device):
+    def test_muon_orthogonalises_nesterovs_update(self):
         shapes = [(4, 8), (6, 16), (16, 8), (16, 64), (16, 16), (16, 8), (16, 24)]  # 2, then 5
         noise = [torch.randn(3, *shape, 3, 3) for shape in shapes]
-        weights, grads, velocities = (
-            [
-                each[k].to(self.device, memory_format=torch.channels_last, copy=True)
-                for each in noise
-            ]
-            for k in range(3)
-        )
-        assert main._muon_suits(weights)
-        rate = torch.tensor(0.2, device=self.device) if rate_on_device else 0.2
-        main._fused_muon_update(weights, grads, velocities, rate, 0.6, 0.1, torch.float32)
-        for weight, velocity, (before, grad, old) in zip(weights, velocities, noise, strict=True):
-            close(velocity, 0.6 * old.double() + grad, torch.float32)
+        weights = [
+            w.to(self.device, memory_format=torch.channels_last, copy=True) for w, *_ in noise
+        ]
+        plain = Muon(weights, torch.float32, lr=0.2, momentum=0.6, decay=0.1)
+        muon = TunedMuon(plain, fused=True, graphed=False)
+        for weight, (_, grad, old) in zip(weights, noise, strict=True):
+            weight.grad = torch.empty_like(weight).copy_(grad)
+            muon.state[weight]["momentum_buffer"].copy_(old)
+        muon.step()
+        assert muon.fused
+        for weight, (before, grad, old) in zip(weights, noise, strict=True):
+            close(muon.state[weight]["momentum_buffer"], 0.6 * old.double() + grad, torch.float32)
             update = pieces.newton_schulz((grad + 0.6 * (0.6 * old + grad)).flatten(1))
             close(weight, (before - 0.2 * update.view_as(before)) * 0.98, torch.float32)

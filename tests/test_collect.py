@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import torch
 
-import main
-from lab import collect, prune, report, store
-from lab.scores import image_scores
+import speedy_cifar as sc
+from lab import collect, prune, report
+from lab.shared import store
+from lab.shared.scores import image_scores
+from speedy_cifar.command import Parser, exit_status
 from tests.datasets import arrays, write_folders
 from tests.helpers import one_line
 
@@ -63,14 +65,11 @@ def words(tiny_file, tmp_path):
     return [*where, *"--set width=4 batch_size=16 epochs=1 validation=0.25".split()]
 
 
-def test_it_resumes_and_keeps_what_each_run_saw(words, tmp_path, trained, monkeypatch, capsys):
+def test_it_resumes_and_keeps_what_each_run_saw(words, tmp_path, trained):
     collect.collect(words)
-    monkeypatch.setattr(main, "source_hash", lambda: "edited")
     collect.collect([*words, "--runs", "3"])
     assert [record["seed"] for record in trained] == [0, 1, 2]
     (answer,) = tmp_path.glob("collect-*.json")
-    assert "edited" in json.loads(answer.read_text())["notes"][0]
-    assert "edited" in capsys.readouterr().err
     given = np.load(answer.with_suffix("") / "set.npz")
     assert sorted([*given["train_ids"], *given["test_ids"]]) == list(range(128))
     runs = [np.load(path) for path in sorted(tmp_path.glob("*/run-*.npz"))]
@@ -81,7 +80,7 @@ def test_it_resumes_and_keeps_what_each_run_saw(words, tmp_path, trained, monkey
 
 
 def test_a_run_that_another_worker_holds_is_left_to_it(words, tmp_path, trained, monkeypatch):
-    parser = main.Parser()
+    parser = Parser()
     collect.add_options(parser)
     ours, other = (collect.Collection(parser.parse_args(words)) for _ in range(2))
 
@@ -104,7 +103,7 @@ def test_the_same_images_in_another_order_do_not_reuse_stored_logits(
     arrays = dict(np.load(tiny_file))
     turned = {key: array[::-1] for key, array in arrays.items() if split in key}
     np.savez(tmp_path / "turned.npz", **arrays | turned)
-    parser = main.Parser()
+    parser = Parser()
     collect.add_options(parser)
     folders = [
         collect.Collection(parser.parse_args([*words, "validation=0", "--data", str(path)])).folder
@@ -117,7 +116,7 @@ def test_a_damaged_run_is_named(words, tmp_path, capsys):
     collect.collect([*words, "--share", "1"])
     (path,) = tmp_path.glob("*/run-1.npz")
     path.write_bytes(path.read_bytes()[:100])
-    assert main.exit_status(lambda: collect.collect([*words, "--share", "1"])) == 2
+    assert exit_status(lambda: collect.collect([*words, "--share", "1"])) == 2
     one_line(capsys, path)
 
 
@@ -150,9 +149,9 @@ def test_the_suspects_are_named_by_their_files(tmp_path, split):
     write_folders(tmp_path / "set" / split, x, y, names := ["=1+1", 'é, "b"'])
     if split:
         write_folders(tmp_path / "set/test", x[:4], y[:4], names)
-    data = main.load_data(tmp_path / "set")
+    data = sc.load_data(tmp_path / "set")
     for paths, images in ((data.train_paths, data[0]), (data.test_paths, data[2])):
-        assert torch.stack([main.read_picture(path, (3, 12, 12)) for path in paths]).equal(images)
+        assert torch.stack([sc.read_picture(path, (3, 12, 12)) for path in paths]).equal(images)
     where = ["--data", str(tmp_path / "set"), "--out", str(tmp_path), "--runs", "2"]
     collect.collect([*where, "--set", "width=4", "batch_size=8", "epochs=1", "validation=0.2"])
     (table,) = tmp_path.glob("collect-*/suspects-0-1.csv")

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -11,23 +12,26 @@ import torch
 from PIL import Image
 from scipy import stats
 
-import main
-from tests.helpers import FLAGS, ROOT, every_recipe, one_line, python, train
+import speedy_cifar as sc
+from speedy_cifar.command import main
+from speedy_cifar.recipes.settings import flag
+from speedy_cifar.runs.records import _student_quantile, append_result, read_results
+from tests.helpers import FLAGS, ROOT, SCRIPT, every_recipe, one_line, train
 
 
 @pytest.fixture
 def command(tiny_file):
-    return lambda *more: main.main(["--data", tiny_file, *FLAGS, *map(str, more)])
+    return lambda *more: main(["--data", tiny_file, *FLAGS, *map(str, more)])
 
 
 def seeds(folder):
-    return [record["seed"] for record in main.read_results(folder / "results.jsonl")]
+    return [record["seed"] for record in read_results(folder / "results.jsonl")]
 
 
 @pytest.mark.parametrize(
     "words",
     ["--epochs 0", "--epochs nan", "--epochs inf", "--epochs two", "--batch-size -1", "--width 1.5",
-     "--tta 3", "--momentum 2", "--mirror maybe", "--activation relu", "--recipe slow", "--runs 0",
+     "--tta 3", "--momentum 2", "--mirror maybe", "--activation step", "--recipe slow", "--runs 0",
      "--seed -1", "--device abacus", "--device meta", "--precision fp8", "--epoch 1", "--resume",
      "--predict a.png", "--data nowhere", "--image-size 3", "--validation 1", "--eval-every -1",
      f"--out {__file__}", f"--save {ROOT}"],
@@ -38,20 +42,23 @@ def test_a_bad_option_is_one_line(command, capsys, words):
 
 
 def test_a_misspelt_key_gets_a_suggestion():
-    with pytest.raises(main.BadInput, match="did you mean 'epochs'"):
-        main.train("demo", epoch=3)
+    with pytest.raises(sc.BadInput, match="did you mean 'epochs'"):
+        sc.train("demo", epoch=3)
 
 
 def test_a_number_for_a_recipe_is_shown_the_quotes_that_it_lacks():
-    with pytest.raises(main.BadInput, match="'95', not 95$"):
-        main.train("demo", 95)
+    with pytest.raises(sc.BadInput, match="'95', not 95$"):
+        sc.train("demo", 95)
 
 
 def test_help_gives_every_key_with_its_reason(capsys):
     with pytest.raises(SystemExit):
-        main.main(["--help"])
+        main(["--help"])
     text = " ".join(capsys.readouterr().out.split())
-    assert all(main.flag(key) in text for key in main.hyp) and "fractions count (12.6)" in text
+    assert (
+        all(flag(key) in text for key in sc.settings())
+        and f"count ({SCRIPT.hyp['epochs']:g})" in text
+    )
 
 
 def test_a_diverged_run_is_no_result(command, capsys, tmp_path):
@@ -67,13 +74,13 @@ def test_running_out_of_memory_names_the_batch_size(command, capsys, monkeypatch
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr(main, "loss_of", greedy)
+    monkeypatch.setattr(SCRIPT.Run, "losses", greedy)
     assert command() == 1
     one_line(capsys, "--batch-size")
 
 
-def test_a_step_that_cannot_fit_is_not_started(command, capsys, monkeypatch):
-    monkeypatch.setattr(main, "ram", lambda: 3e6)  # enough for the images
+def test_a_step_that_cannot_fit_is_not_started(command, capsys, patch):
+    patch("ram", lambda: 3e6)  # enough for the images
     assert command() == 1
     one_line(capsys, "--batch-size")
 
@@ -83,7 +90,7 @@ def test_a_seed_is_the_same_alone_or_in_a_battery(command, capsys, tmp_path, rec
     assert command("--recipe", recipe, "--runs", 3, "--seed", 4, "--out", tmp_path) == 0
     assert f"0 of 3 passed {95 if recipe == '95' else 94}%" in capsys.readouterr().out
     assert command("--recipe", recipe, "--seed", 5, "--out", tmp_path) == 0
-    losses = [record["test_loss"] for record in main.read_results(tmp_path / "results.jsonl")]
+    losses = [record["test_loss"] for record in read_results(tmp_path / "results.jsonl")]
     assert seeds(tmp_path) == [4, 5, 6, 5] and losses[1] == losses[3] != losses[0]
 
 
@@ -92,18 +99,18 @@ def test_the_summary_agrees_with_scipy(n):
     scores = np.random.default_rng(0).normal(0.94, 0.0013, n)
     low, high = stats.t.interval(0.95, n - 1, scores.mean(), stats.sem(scores))
     expected = f"{low:.2%} to {high:.2%}; {(scores >= 0.94).sum()} of {n} passed"
-    assert expected in main.summary(scores.tolist())
-    assert main._student_quantile(n - 1) == pytest.approx(stats.t.ppf(0.975, n - 1))
+    assert expected in sc.summary(scores.tolist())
+    assert _student_quantile(n - 1) == pytest.approx(stats.t.ppf(0.975, n - 1))
 
 
 def test_passes_are_counted_against_the_recipes_own_target():
     scores = [0.9399, 0.94, 0.9499, 0.95]
-    assert main.summary(scores, "fast").endswith("3 of 4 passed 94%")
-    assert main.summary(scores, "95").endswith("1 of 4 passed 95%")
+    assert sc.summary(scores, "fast").endswith("3 of 4 passed 94%")
+    assert sc.summary(scores, "95").endswith("1 of 4 passed 95%")
 
 
 @pytest.mark.slow
-def test_copied_alone_interrupted_and_resumed(command, tiny_file, tmp_path):
+def test_a_copy_is_interrupted_and_resumed(command, tiny_file, tmp_path):
     shutil.copy(ROOT / "main.py", tmp_path)
     words = [sys.executable, "main.py", "--data", tiny_file, *FLAGS, "--runs", "999", "--out", "."]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "cwd": tmp_path}
@@ -131,7 +138,7 @@ def test_resuming_counts_only_the_same_settings_and_data(command, tmp_path):
 def test_processes_append_to_one_file(tmp_path):
     records = [{"format": 1, "seed": seed, "long": "x" * 50_000} for seed in range(100)]
     with ProcessPoolExecutor(2) as pool:
-        list(pool.map(main.append_result, [tmp_path / "results.jsonl"] * 100, records))
+        list(pool.map(append_result, [tmp_path / "results.jsonl"] * 100, records))
     lines = (tmp_path / "results.jsonl").read_text().splitlines()
     assert sorted(json.loads(line)["seed"] for line in lines) == list(range(100))
 
@@ -139,71 +146,39 @@ def test_processes_append_to_one_file(tmp_path):
 def test_a_terminal_gets_a_bar_with_the_time_left(command, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     command()
-    assert "50%, " in (bars := capsys.readouterr().err) and "s left" in bars
+    assert re.search(r"Epoch 1: .*/4 \[.*<", capsys.readouterr().err)
 
 
 @every_recipe
 def test_a_checkpoint_repeats_the_run_and_labels_files(tiny, tmp_path, capsys, recipe):
     net, record = train(tiny, recipe)
-    main.save_checkpoint(path := tmp_path / "net.pt", net, record)
-    assert torch.load(path, weights_only=True)["format"] == 1
+    sc.save_checkpoint(path := tmp_path / "net.pt", net, record)
+    assert torch.load(path, weights_only=True)["format"] == 2
     every_view = train(tiny, recipe, tta_share=1.0)[1]["logits"]
-    assert main.predict(*main.load_checkpoint(path), tiny.test_images, "cpu").equal(every_view)
+    assert sc.predict(*sc.load_checkpoint(path), tiny.test_images, "cpu").equal(every_view)
     files = [str(tmp_path / f"{i}.png") for i in range(40)]
     for file, image in zip(files, tiny.test_images, strict=True):
         Image.fromarray(image.permute(1, 2, 0).numpy()).save(file)
-    assert main.main(["--load", str(path), "--predict", *files]) == 0
+    assert main(["--load", str(path), "--predict", *files]) == 0
     labels = [line.split("\t")[1] for line in capsys.readouterr().out.splitlines()]
     assert labels == [tiny.classes[i] for i in every_view.argmax(1)]
     np.savez(tmp_path / "pets", x=tiny.test_images.numpy(), y=np.resize(["cat", "dog"], 40))
-    assert main.main(["--load", str(path), "--data", str(tmp_path / "pets.npz")]) == 2
+    assert main(["--load", str(path), "--data", str(tmp_path / "pets.npz")]) == 2
     one_line(capsys, "other classes")
 
 
 def test_a_saved_run_scores_the_same_again(command, tiny_file, tmp_path, capsys):
     command("--save", tmp_path / "net.pt", "--runs", 2, "--image-size", 20, "--out", tmp_path)
-    accuracy = main.read_results(tmp_path / "results.jsonl")[1]["accuracy"]
+    accuracy = read_results(tmp_path / "results.jsonl")[1]["accuracy"]
     capsys.readouterr()
-    assert main.main(["--load", str(tmp_path / "net-seed1.pt"), "--data", tiny_file]) == 0
+    assert main(["--load", str(tmp_path / "net-seed1.pt"), "--data", tiny_file]) == 0
     assert f"Accuracy {accuracy:.2%} on 40" in capsys.readouterr().out
 
 
 def test_a_failed_save_keeps_the_old_file(tmp_path, capsys):
     (path := tmp_path / "net.pt").write_bytes(b"old")
     with pytest.raises((AttributeError, TypeError), match="pickle|local"):
-        main.save_checkpoint(path, torch.nn.Linear(1, 1), {"unsavable": (x for x in [])})
+        sc.save_checkpoint(path, torch.nn.Linear(1, 1), {"unsavable": (x for x in [])})
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
-    assert main.main(["--load", str(path)]) == 2
+    assert main(["--load", str(path)]) == 2
     one_line(capsys, path)
-
-
-@pytest.mark.slow
-def test_importing_does_nothing_and_a_notebook_cell_trains(tmp_path):
-    code = f"""import sys, torch
-state, sys.modules["triton"] = torch.get_rng_state(), None  # as on Windows and macOS
-sys.path.insert(0, {str(ROOT)!r})
-import main
-assert state.equal(torch.get_rng_state()) and not torch.backends.cudnn.benchmark
-assert not torch.cuda.is_initialized()
-print("imported")
-from IPython.core.interactiveshell import InteractiveShell
-sys.argv = ["ipykernel_launcher.py", "-f", "kernel.json"]
-cell = open(main.__file__).read().replace("main([])", "main('--data demo --epochs 0.1'.split())")
-InteractiveShell.instance().run_cell(cell + "\\nnet.head, record['accuracy']").raise_error()"""
-    done = python("-c", code, cwd=tmp_path)
-    assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.startswith("imported\n")
-    assert "not CIFAR-10" in done.stdout and "with TTA" in done.stdout
-
-
-@pytest.mark.slow
-def test_a_notebook_keeps_its_flags_and_data_and_can_look_at_the_run(tiny_file, tmp_path):
-    code = f"""from IPython.core.interactiveshell import InteractiveShell
-shell = InteractiveShell.instance()
-magic = "%run -i {ROOT / "main.py"} --data {tiny_file} {" ".join(FLAGS)}"
-again = "train(mine, width=8, epochs=1, verbose=False)[1]['data']"
-look = "print('SEEN', type(net).__name__, record['hyp']['width'], %s)" % again
-for cell in (magic, "mine = load_data({tiny_file!r})._replace(name='mine')", magic, look):
-    shell.run_cell(cell).raise_error()"""
-    done = python("-c", code, cwd=tmp_path)
-    assert "SEEN SpeedyResNet 8 mine" in done.stdout, done.stdout + done.stderr

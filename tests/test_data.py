@@ -13,9 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-import main
+import speedy_cifar as sc
+from speedy_cifar.command import main
 from tests.datasets import arrays, encoded, write_cifar, write_folders
-from tests.helpers import one_line, train
+from tests.helpers import one_line, same_weights, started, train
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 30730000\n"
 PAGE = b"<!doctype html><title>403 Forbidden</title>"
@@ -28,7 +29,7 @@ def holds(data, x, y):
 
 
 def refused(capsys, path, *words):
-    assert main.main(["--data", str(path)]) == 2
+    assert main(["--data", str(path)]) == 2
     one_line(capsys, *words)
 
 
@@ -38,14 +39,15 @@ def test_the_real_cifar_has_its_known_values(cifar):
     assert cifar.test_labels[:4].tolist() == [3, 8, 8, 0]
     assert cifar.train_labels.bincount().tolist() == [5000] * 10
     known = torch.tensor([[0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616]])
-    assert (torch.stack(list(main.Scale.of(cifar.train_images))) / 255 - known).abs().max() < 1e-4
+    run = started(cifar, whiten=False, batch_size=1024)
+    assert (torch.stack([run.mean, run.std]).flatten(1) / 255 - known).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("form", ["bin", "py2", 2, 4, 5])
 @pytest.mark.parametrize("classes", [10, 100])
 def test_every_version_of_cifar(tmp_path, classes, form):
     x, y = arrays(classes=classes)
-    data = main.load_data(write_cifar(tmp_path / "any name", x, y, classes, form))
+    data = sc.load_data(write_cifar(tmp_path / "any name", x, y, classes, form))
     holds(data, x, y)
     assert (data.name, len(data.classes)) == (f"CIFAR-{classes}", classes)
 
@@ -53,7 +55,7 @@ def test_every_version_of_cifar(tmp_path, classes, form):
 def test_class_names_come_from_the_meta_file(tmp_path):
     folder, names = write_cifar(tmp_path / "c", *arrays(), 100, 4), [f"n{i}" for i in range(100)]
     (folder / "meta").write_bytes(pickle.dumps({b"fine_label_names": [n.encode() for n in names]}))
-    assert main.load_data(folder).classes == names
+    assert sc.load_data(folder).classes == names
 
 
 @pytest.mark.parametrize("kind", ["zip", "tar", "gztar"])
@@ -64,7 +66,7 @@ def test_a_parent_an_archive_or_an_archives_parent(tmp_path, kind):
     nameless = shutil.copy(archive, tmp_path / "download (1)")
     before = {p: p.stat().st_mtime_ns for p in tmp_path.rglob("*")}
     for path in (tmp_path / "parent", archive, archive.parent, nameless):
-        holds(main.load_data(path), x, y)
+        holds(sc.load_data(path), x, y)
     assert before == {p: p.stat().st_mtime_ns for p in tmp_path.rglob("*")}
 
 
@@ -99,8 +101,8 @@ def test_an_archive_cut_anywhere_is_refused(kind, share, on_a_block):
         path = Path(shutil.make_archive(folder, kind, folder))
         length = int(share * path.stat().st_size)
         os.truncate(path, length // 512 * 512 if on_a_block else length)
-        with pytest.raises(main.BadInput, match=path.name):
-            main.load_data(path)
+        with pytest.raises(sc.BadInput, match=path.name):
+            sc.load_data(path)
 
 
 @given(
@@ -126,7 +128,7 @@ def test_npz_as_people_save_it(keys, size, layout, dtype, labels, fortran):
         np.savez_compressed(
             path := Path(tmp, "a.npz"), **dict(zip(keys.split(), parts, strict=True))
         )
-        holds(main.load_data(path), x, y)
+        holds(sc.load_data(path), x, y)
 
 
 @pytest.mark.parametrize(
@@ -176,7 +178,7 @@ def test_classes_are_matched_by_name(names):
         last = y == len(names) - 1  # the other split has only one class, as macOS spells it
         mac = [unicodedata.normalize("NFD", name) for name in names]
         write_folders(Path(tmp, "set/val"), x[last], y[last], mac)
-        data = main.load_data(shutil.make_archive(Path(tmp, "a"), "zip", tmp, "set"))
+        data = sc.load_data(shutil.make_archive(Path(tmp, "a"), "zip", tmp, "set"))
     truth = {image.tobytes(): names[label] for image, label in zip(x, y, strict=True)}
     for images, labels in (data[:2], data[2:4]):
         seen = [truth[image.permute(1, 2, 0).numpy().tobytes()] for image in images]
@@ -193,7 +195,7 @@ def test_a_folder_as_a_desktop_leaves_it(tmp_path, capsys):
         picture = Image.fromarray(arrays(1, (20, 30, 3), seed=ord(name[0]))[0][0])
         picture.convert(mode).save(folder / "boat" / name)
     (folder / "boat/loop").symlink_to(folder)
-    data, said = main.load_data(tmp_path), capsys.readouterr().err
+    data, said = sc.load_data(tmp_path), capsys.readouterr().err
     assert data.classes == ["boat", "train"] and data.train_images.shape == (40, 3, 12, 16)
     assert data.test_labels.bincount().tolist() == [2, 2]
     assert all(words in said for words in ("Skipped 1 ", "notes.txt", "mixes sizes", "a tenth"))
@@ -214,11 +216,11 @@ def test_a_test_class_that_training_lacks(tmp_path, capsys):
 
 def test_pictures_look_as_a_viewer_shows_them():
     deep = Image.fromarray(np.full((9, 9), 257 * 100, np.uint16))
-    assert (main.read_picture(encoded(deep), (3, 9, 9)) == 100).all()
-    assert (main.read_picture(encoded(Image.new("RGBA", (9, 9))), (3, 9, 9)) == 255).all()
+    assert (sc.read_picture(encoded(deep), (3, 9, 9)) == 100).all()
+    assert (sc.read_picture(encoded(Image.new("RGBA", (9, 9))), (3, 9, 9)) == 255).all()
     (x,), exif = arrays(1, (9, 12, 3))[0], Image.Exif()
     exif[0x0112] = 6  # the camera was on its side
-    seen = main.read_picture(encoded(Image.fromarray(x), exif=exif), (3, 12, 9))
+    seen = sc.read_picture(encoded(Image.fromarray(x), exif=exif), (3, 12, 9))
     np.testing.assert_array_equal(seen.permute(1, 2, 0), np.rot90(x, -1))
 
 
@@ -228,15 +230,15 @@ def test_the_same_images_give_the_same_run_in_every_form(tmp_path, size):
     np.savez(tmp_path / "a.npz", x=x[99::-1] / 255, y=y[99::-1], x_test=x[100:], y_test=y[100:])
     write_folders(tmp_path / "folders/train", x[:100], y[:100])
     write_folders(tmp_path / "folders/test", x[100:], y[100:])
-    paths = write_cifar(tmp_path / "cifar", x, y), tmp_path / "a.npz", tmp_path / "folders"
-    (net, record), *others = (train(main.load_data(path, size)) for path in paths)
-    for other_net, other in others:
-        torch.testing.assert_close(other_net.state_dict(), net.state_dict(), atol=0, rtol=0)
-        assert (other["accuracy"], other["data_hash"]) == (record["accuracy"], record["data_hash"])
+    paths = tmp_path / "a.npz", tmp_path / "folders", write_cifar(tmp_path / "cifar", x, y)
+    (net, record), (other_net, other), cifar = (train(sc.load_data(path, size)) for path in paths)
+    same_weights(other_net, net)
+    assert (other["accuracy"], other["data_hash"]) == (record["accuracy"], record["data_hash"])
+    assert cifar[1]["data_hash"] == record["data_hash"]  # but its images keep their files' order
 
 
 def test_the_held_out_tenth_does_not_depend_on_the_form(tmp_path):
     x, y = arrays(120, (9, 9), 12)
     np.savez(tmp_path / "a.npz", images=x, labels=y)
-    a, b = map(main.load_data, (tmp_path / "a.npz", write_folders(tmp_path / "f", x, y)))
+    a, b = map(sc.load_data, (tmp_path / "a.npz", write_folders(tmp_path / "f", x, y)))
     assert a.test_images.equal(b.test_images) and a.test_labels.bincount().tolist() == [1] * 12

@@ -1,25 +1,21 @@
 import csv
+import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
-import main
+from speedy_cifar.runs.records import read_results
 from tests.helpers import ROOT
-
-ALIASES = f"""
-python() {{ {shlex.quote(sys.executable)} "$@"; }}
-speedy-cifar() {{ python main.py "$@"; }}
-"""
 
 
 @pytest.mark.slow
 def test_every_example_runs(tmp_path, monkeypatch, capfd):
-    monkeypatch.setitem(sys.modules, "speedy_cifar", main)
+    monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     monkeypatch.chdir(tmp_path)
     shutil.copy(ROOT / "main.py", tmp_path)
     shutil.copytree(ROOT / "lab", tmp_path / "lab")
@@ -29,7 +25,7 @@ def test_every_example_runs(tmp_path, monkeypatch, capfd):
         if kind == "python":
             exec(code, names)
         else:
-            subprocess.run(["bash", "-ec", ALIASES + code], check=True)
+            subprocess.run(["bash", "-ec", code], check=True)
     said = capfd.readouterr().out
     trained, loaded = re.findall(r"Accuracy (\S+)", said)[-2:]
     assert trained == loaded
@@ -44,7 +40,7 @@ def test_every_example_runs(tmp_path, monkeypatch, capfd):
         images = torch.rand(count, 3, 20, 20)
         torch.testing.assert_close(program(images), names["plain"](images))
 
-    (scores,) = main.read_results(tmp_path / "runs/scores/scores.jsonl")
+    (scores,) = read_results(tmp_path / "runs/scores/scores.jsonl")
     assert f"calibration error {scores['calibration_error']:.2%}" in said
     (suspects,) = tmp_path.glob("runs/labels/collect-*/suspects-0-3.csv")
     worst = next(csv.DictReader(suspects.read_text("utf-8-sig").splitlines()))

@@ -1,4 +1,4 @@
-"""speedy_formats: the same images give the same run in every format."""
+"""The same images give the same run in every format."""
 
 import gzip
 import shutil
@@ -14,7 +14,10 @@ import torch
 from PIL import Image
 from torchvision import datasets, transforms
 
-import main
+import speedy_cifar as sc
+from speedy_cifar.command import main
+from speedy_cifar.data.arrays import make_data
+from speedy_cifar.data.sets import Request
 from tests.datasets import arrays, write_folders, write_parquet
 from tests.helpers import one_line, train
 
@@ -168,35 +171,33 @@ WRITERS = [
 
 def facts(data):
     """A run depends on nothing else."""
-    return main.identify(data, main.hyp).id
+    return sc.identify(data, sc.settings()).id
 
 
-EXPECTED = main.make_data(X[:40], Y[:40], X[40:], Y[40:])
+EXPECTED = make_data(X[:40], Y[:40], X[40:], Y[40:])
 
 
 @pytest.mark.parametrize("write", WRITERS)
 def test_every_format_gives_the_same_set_loose_or_zipped(tmp_path, write):
     (root := tmp_path / "set").mkdir()
     write(root)
-    assert facts(main.load_data(root)) == facts(EXPECTED)
+    assert facts(sc.load_data(root)) == facts(EXPECTED)
     if write is not zip_for_each_split:
-        assert facts(main.load_data(shutil.make_archive(root, "zip", root))) == facts(EXPECTED)
+        assert facts(sc.load_data(shutil.make_archive(root, "zip", root))) == facts(EXPECTED)
 
 
 @pytest.mark.parametrize("write", [parquet, svhn, table_with_splits])
 def test_and_so_the_same_run_resized_too(tmp_path, write):
     write(tmp_path)
-    expected = main.make_data(X[:40], Y[:40], X[40:], Y[40:], size=(10, 10))
-    ours, theirs = (
-        train(data)[0].state_dict() for data in (main.load_data(tmp_path, 10), expected)
-    )
+    expected = make_data(X[:40], Y[:40], X[40:], Y[40:], request=Request((10, 10)))
+    ours, theirs = (train(data)[0].state_dict() for data in (sc.load_data(tmp_path, 10), expected))
     torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
 
 
 def test_one_parquet_file_with_its_class_names(tmp_path):
     names = list("jihgfedcba")
     write_parquet(path := tmp_path / "test-0.parquet", X, Y, names, column="fine_label")
-    data = main.load_data(path)
+    data = sc.load_data(path)
     assert data.classes == names and len(data.train_labels) == 40
     assert train(path)[1]["scored_ids"] == train((X, Y))[1]["scored_ids"]
 
@@ -224,7 +225,7 @@ def test_a_table_of_pixels(tmp_path, form, colours):
         (tmp_path / f"signs_{split}.csv").write_text("\n".join(lines))
     (tmp_path / "sample_submission.csv").write_text("id,label\n1,0\n2,0\n")
     x.reshape(50, -1)[:, [0, -1]] = 0
-    assert facts(main.load_data(tmp_path)) == facts(main.make_data(x[:40], Y[:40], x[40:], Y[40:]))
+    assert facts(sc.load_data(tmp_path)) == facts(make_data(x[:40], Y[:40], x[40:], Y[40:]))
 
 
 def test_stl10_and_emnist_are_stored_by_columns(tmp_path):
@@ -233,12 +234,12 @@ def test_stl10_and_emnist_are_stored_by_columns(tmp_path):
     x.transpose(0, 3, 2, 1).tofile(tmp_path / "stl/train_X.bin")
     np.uint8(y + 1).tofile(tmp_path / "stl/train_y.bin")
     (tmp_path / "stl/unlabeled_X.bin").write_bytes(b"never read")
-    assert facts(main.load_data(tmp_path / "stl")) == facts(main.make_data(x, y + 1))
+    assert facts(sc.load_data(tmp_path / "stl")) == facts(make_data(x, y + 1))
     x = x[:, :28, :28, 0]
     write_idx(tmp_path / "emnist-digits-train-images-idx3-ubyte.gz", x.swapaxes(1, 2))
     write_idx(tmp_path / "emnist-digits-train-labels-idx1-ubyte.gz", np.uint8(y))
     shutil.rmtree(tmp_path / "stl")
-    assert facts(main.load_data(tmp_path)) == facts(main.make_data(x, y))
+    assert facts(sc.load_data(tmp_path)) == facts(make_data(x, y))
 
 
 @pytest.mark.parametrize("first, count", [(0, 15), (1, 14), (0, 11)])
@@ -247,7 +248,7 @@ def test_ten_is_zero_only_in_svhn(tmp_path, first, count):
     for split, labels in (("train", y), ("test", np.array([10, 1]))):
         content = {"X": np.moveaxis(X[: len(labels)], 0, -1), "y": labels[:, None]}
         scipy.io.savemat(tmp_path / f"{split}_32x32.mat", content)
-    data = main.load_data(tmp_path)
+    data = sc.load_data(tmp_path)
     assert len(data.classes) == count and data.classes[data.test_labels[0]] == "10"
 
 
@@ -276,38 +277,23 @@ def no_bytes(path):
 def test_a_damaged_file_is_named(tmp_path, capsys, write, file, damage, words):
     write(tmp_path)
     damage(tmp_path / file)
-    assert main.main(["--data", str(tmp_path)]) == 2
+    assert main(["--data", str(tmp_path)]) == 2
     one_line(capsys, file, *words)
 
 
 @pytest.mark.parametrize("write", [parquet, idx, npz_for_each_split, svhn])
-def test_too_many_images_are_refused_from_the_headers(tmp_path, monkeypatch, write):
+def test_too_many_images_are_refused_from_the_headers(tmp_path, patch, write):
     write(tmp_path)
-    monkeypatch.setattr(main, "MAX_IMAGES", 45)
-    monkeypatch.setattr(main, "_assembled", lambda *_: pytest.fail("it was read"))
-    with pytest.raises(main.BadInput, match="at most 45"):
-        main.load_data(tmp_path)
-
-
-@pytest.mark.parametrize("write", [parquet, npy_pairs, table_with_splits])
-def test_a_lone_copy_says_what_to_install(tmp_path, monkeypatch, capsys, write):
-    write(tmp_path)
-    monkeypatch.setitem(sys.modules, "speedy_formats", None)
-    assert main.main(["--data", str(tmp_path)]) == 2
-    one_line(capsys, "speedy_formats", "pip install")
-
-
-def test_a_lone_copy_trains_on_class_folders_whatever_lies_beside_them(tmp_path, monkeypatch):
-    tiny_imagenet(tmp_path)
-    np.save(tmp_path / "mean.npy", X[0])
-    monkeypatch.setitem(sys.modules, "speedy_formats", None)
-    assert len(main.load_data(tmp_path).classes) == 10
+    patch("MAX_IMAGES", 45)
+    patch("assembled", lambda *_: pytest.fail("it was read"))
+    with pytest.raises(sc.BadInput, match="at most 45"):
+        sc.load_data(tmp_path)
 
 
 def test_a_missing_library_is_named(tmp_path, monkeypatch, capsys):
     parquet(tmp_path)
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    assert main.main(["--data", str(tmp_path)]) == 2
+    assert main(["--data", str(tmp_path)]) == 2
     assert "mend" not in one_line(capsys, "pip install pyarrow")
 
 
@@ -335,8 +321,8 @@ def test_a_table_as_people_save_it(tmp_path, text, encoding):
     loose(tmp_path / "train", X[:4])
     loose(tmp_path / "test", X[4:9])
     (tmp_path / "labels.csv").write_bytes(text.encode(encoding))
-    expected = main.make_data(X[:4], ["café", "dog", "dog", "café"])
-    assert facts(main.load_data(tmp_path)) == facts(expected)
+    expected = make_data(X[:4], ["café", "dog", "dog", "café"])
+    assert facts(sc.load_data(tmp_path)) == facts(expected)
 
 
 @pytest.mark.parametrize(
@@ -351,7 +337,7 @@ def test_a_table_as_people_save_it(tmp_path, text, encoding):
 def test_an_ambiguous_table_is_refused_with_its_cause(tmp_path, capsys, text, words):
     loose(tmp_path / "train", X[:4])
     (tmp_path / "labels.csv").write_text(text, encoding="utf-8")
-    assert main.main(["--data", str(tmp_path)]) == 2
+    assert main(["--data", str(tmp_path)]) == 2
     one_line(capsys, words)
 
 
@@ -360,7 +346,7 @@ def test_a_missing_training_image_is_not_replaced_by_a_test_image_of_its_name(tm
     loose(tmp_path / "test", X[4:9])
     (tmp_path / "labels.csv").write_text(CLEAN + "4,dog\n", encoding="utf-8")
     (tmp_path / "test.csv").write_text("id,seen with\n0,dog\n1,dog\n")  # these are no labels
-    data = main.load_data(tmp_path)
+    data = sc.load_data(tmp_path)
     assert len(data.train_labels) + len(data.test_labels) == 4
     assert "as line 6" in capsys.readouterr().err
 
@@ -379,7 +365,7 @@ class Pairs(torch.utils.data.Dataset):
 @pytest.mark.parametrize("convert", [np.array, Image.fromarray, transforms.ToTensor()])
 def test_a_dataset_or_a_pair_of_them(convert):
     pair = [Pairs(rows, convert) for rows in PARTS.values()]
-    assert facts(main.load_data(pair)) == facts(EXPECTED)
+    assert facts(sc.load_data(pair)) == facts(EXPECTED)
     ours, theirs = (train(data)[1] for data in (Pairs(slice(50), convert), (X, Y)))
     assert ours["logits"].equal(theirs["logits"]) and ours["scored_ids"] == theirs["scored_ids"]
 
@@ -393,18 +379,18 @@ def test_a_dataset_that_samples_keeps_each_image_with_its_label(convert, size):
         def __getitem__(self, _):
             return super().__getitem__(next(self.rows))
 
-    expected = main.make_data(X, Y, size=(size, size) if size else None)
-    assert facts(main.load_data(Sampling(slice(50), convert), size)) == facts(expected)
+    expected = make_data(X, Y, request=Request((size, size) if size else None))
+    assert facts(sc.load_data(Sampling(slice(50), convert), size)) == facts(expected)
 
 
 def test_torchvisions_dataset_brings_its_class_names(tmp_path):
     names = list("abcdefghij")
     folder = datasets.ImageFolder(write_folders(tmp_path, X, Y, names))
-    assert facts(main.load_data(folder)) == facts(main.load_data(tmp_path))
-    assert main.load_data(torch.utils.data.Subset(folder, range(12))).classes == names
+    assert facts(sc.load_data(folder)) == facts(sc.load_data(tmp_path))
+    assert sc.load_data(torch.utils.data.Subset(folder, range(12))).classes == names
 
 
 @pytest.mark.parametrize("data", [torch.utils.data.TensorDataset(torch.tensor(X)), 3, {"x": X}])
 def test_what_is_no_dataset_of_pairs_is_one_line(data):
-    with pytest.raises(main.BadInput, match="Dataset"):
-        main.train(data)
+    with pytest.raises(sc.BadInput, match="Dataset"):
+        sc.train(data)

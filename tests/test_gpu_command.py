@@ -6,8 +6,11 @@ import time
 import pytest
 import torch
 
-import main
+import speedy_cifar as sc
 from lab import gpu
+from speedy_cifar.command import exit_status
+from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.runs.records import read_results
 from tests.helpers import one_line, python
 
 SMALL = "--device cpu --recipes speedy --runs 2 --set width=8 batch_size=32 epochs=1".split()
@@ -21,7 +24,7 @@ def test_it_runs_with_none_of_the_labs_libraries(tiny_file, tmp_path):
     where = "--data", tiny_file, "--out", tmp_path, "--only", "tests", "eager", "profile"
     done = python("lab/gpu.py", *SMALL, *where, env=os.environ | bare)
     assert done.returncode == 0, done.stdout + done.stderr
-    lines = main.read_results(tmp_path / "figures.jsonl")
+    lines = read_results(tmp_path / "figures.jsonl")
     said = [(line["part"], line.get("outcome") or line["seed"]) for line in lines]
     eager = [("speedy eager", what) for what in (0, 1, "done")]
     assert said == [("tests", "done"), *eager, ("profile", "done")]
@@ -49,7 +52,7 @@ def test_it_goes_on_past_a_crash_and_a_hang(tiny_file, tmp_path, monkeypatch, ca
     parts = [gpu._Part(f.__name__, n, f) for f, n in ((crashes, 1e6), (hangs, 1), (works, 300))]
     monkeypatch.setattr(gpu, "_parts", lambda _: parts)
     words = [*SMALL, "--data", tiny_file, "--out", str(tmp_path)]
-    assert main.exit_status(lambda: gpu.gpu(words)) == 1
+    assert exit_status(lambda: gpu.gpu(words)) == 1
     said = capsys.readouterr()
     rows = [" ".join(line.split()) for line in said.out.splitlines()[-4:-1]]
     assert rows == ["crashes failed 1.500 50.00%", "hangs out of time", "works done 2.500 25.00%"]
@@ -57,14 +60,14 @@ def test_it_goes_on_past_a_crash_and_a_hang(tiny_file, tmp_path, monkeypatch, ca
 
 
 def test_every_recipe_is_run_in_every_way():
-    ways = ("first", "eager", "graphed", "unfused", "graphed and trimmed", "compiled")
-    names = [part.name for part in gpu._parts(list(main.RECIPES))]
-    assert {f"{recipe} {way}" for recipe in main.RECIPES for way in ways} < set(names)
+    ways = ("first", "eager", "graphed", "unfused", "compiled")
+    names = [part.name for part in gpu._parts(list(RECIPES))]
+    assert {f"{recipe} {way}" for recipe in RECIPES for way in ways} < set(names)
     assert (names[3], names[-1]) == ("tests", "profile") and gpu._parse([]).seconds < 580
 
 
 def test_the_first_two_minutes_go_to_one_run_of_each_recipe(
-    tiny_file, tmp_path, monkeypatch, capsys
+    tiny_file, tmp_path, monkeypatch, patch, capsys
 ):
     def attempt(part, job, seconds):
         allowed[part.name] = seconds
@@ -73,29 +76,24 @@ def test_the_first_two_minutes_go_to_one_run_of_each_recipe(
         return "done"
 
     def train(data, recipe, seed, **_):
-        kernels = {
-            "groups": {"used": True, "seconds": 1, "plain_seconds": 2},
-            "stem": {"used": False},
-        }
-        return None, {"recipe": recipe, "seconds": 1, "accuracy": 0.5, "kernels": kernels}
+        return None, {"recipe": recipe, "seconds": 1, "accuracy": 0.5}
 
     allowed = {}
     monkeypatch.setattr(gpu, "_attempt", attempt)
-    monkeypatch.setattr(main, "train", train)
+    patch("train", train)
     gpu.gpu(["--device", "cpu", "--data", tiny_file, "--out", str(tmp_path)])
     assert list(allowed.items())[:3] == [("fast first", 60), ("speedy first", 30), ("95 first", 30)]
-    runs = [line for line in main.read_results(tmp_path / "figures.jsonl") if "recipe" in line]
+    runs = [line for line in read_results(tmp_path / "figures.jsonl") if "recipe" in line]
     assert [run["recipe"] for run in runs] == ["fast", "speedy", "95"]
     said = " ".join(capsys.readouterr().out.split())
     assert f"95 first done 1.000 50.00% {runs[2]['prompt_seconds']:.1f} s" in said
-    assert "95 groups yes 1.000 2.000 95 stem no" in said
 
 
-def test_with_no_data_and_no_network_it_times_noise(monkeypatch, capsys):
+def test_with_no_data_and_no_network_it_times_noise(patch, capsys):
     def offline(_):
-        raise main.BadInput("cannot download CIFAR-10")
+        raise sc.BadInput("cannot download CIFAR-10")
 
-    monkeypatch.setattr(main, "find_cifar10", offline)
+    patch("load_data", offline)
     data = gpu._load(None)
     assert data.train_images.shape == (50_000, 3, 32, 32) and "not CIFAR-10" in data.name
     assert "accuracies mean nothing" in capsys.readouterr().err
@@ -103,5 +101,5 @@ def test_with_no_data_and_no_network_it_times_noise(monkeypatch, capsys):
 
 def test_with_no_gpu_it_says_so_at_once(capsys):
     device = f"cuda:{torch.cuda.device_count()}"
-    assert main.exit_status(lambda: gpu.gpu(["--device", device])) == 2
+    assert exit_status(lambda: gpu.gpu(["--device", device])) == 2
     one_line(capsys, device)

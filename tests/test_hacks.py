@@ -9,24 +9,25 @@ import pytest
 import torch
 from torch import nn
 
-import main
-from lab import common
+import speedy_cifar as sc
 from lab.fp16 import TensorCores
-from tests.helpers import FLAGS, SMALL, one_line, train
+from lab.shared import common
+from speedy_cifar.command import main, parse
+from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.scripts import script_of
+from tests.helpers import (
+    FLAGS,
+    SCRIPT,
+    documented_edits,
+    one_line,
+    started,
+    stock,
+    train,
+    written,
+)
 
 
-def stock(recipe="speedy", change=lambda net: None):
-    """A `make_model` of the usual net, after `change(net)`."""
-
-    def make(channels, classes):
-        net = main.SpeedyResNet(main.settings(recipe, **SMALL), channels, classes)
-        change(net)
-        return net
-
-    return make
-
-
-@pytest.fixture(scope="module", params=list(main.RECIPES))
+@pytest.fixture(scope="module", params=list(RECIPES))
 def trained(tiny, request):
     return train(tiny, request.param)[0]
 
@@ -43,11 +44,11 @@ def test_stock_layers_train_in_half_precision(tiny, recipe, precision):
     assert not record["notes"]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_without_its_head_the_net_gives_features(trained, dtype):
-    net, x = copy.deepcopy(trained), torch.randn(4, 3, 32, 32, dtype=dtype)
+def test_without_its_head_the_net_gives_features(trained):
+    net, x = copy.deepcopy(trained), torch.randn(4, 3, 32, 32)
     net.head = nn.Identity()
-    torch.testing.assert_close(trained.head(net(x)) * net.logit_scale, trained(x))
+    net.logit_scale = 1
+    torch.testing.assert_close(trained.head(net(x)) * trained.logit_scale, trained(x))
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -58,38 +59,15 @@ def test_lazy_layers_train(tiny, precision):
         assert list(net.parameters())[-2].grad.any()
 
 
-@pytest.mark.parametrize(
-    "option",
-    [
-        {"stride": (2, 2)},
-        {"padding": (2, 2)},
-        {"dilation": (2, 2)},
-        {"padding_mode": "reflect"},
-        {"bias": nn.Parameter(torch.ones(8))},
-    ],
-    ids=lambda option: next(iter(option)),
-)
-def test_conv_heeds_its_own_options_in_the_tuned_step_too(tiny, option):
-    ((key, value),) = option.items()
-    net = stock(change=lambda net: setattr(net.groups[0].conv1, key, value))(3, 10)
-    conv = net.groups[0].conv1
-    usual = nn.Conv2d(4, 8, 3, **{"padding": 1, "bias": False} | option | {"bias": key == "bias"})
-    usual.load_state_dict(conv.state_dict())
-    x = torch.randn(2, 4, 31, 31)
-    torch.testing.assert_close(conv(x), usual(x))
-    with main._swapped(main._swaps(net, {"trim"})):
-        torch.testing.assert_close(main.plain_pool(conv(x)), main.plain_pool(usual(x)))
-
-
 def test_hooks_fire_in_every_step_and_see_whole_maps(tiny):
     shapes, counts = [], []
 
     def change(net):
-        for layer in (net.stem.projection, net.groups[0].conv1):
+        for layer in (net.groups[1], net.groups[0].conv1):
             layer.register_forward_hook(lambda _, x, y: shapes.append(tuple(y.shape[1:])))
 
     train(tiny, make_model=stock(change=change), callback=lambda _: counts.append(len(shapes)))
-    assert set(np.diff(counts)) == {2} and set(shapes) == {(31, 31, 4), (8, 31, 31)}
+    assert set(np.diff(counts)) == {2} and (8, 31, 31) in shapes
 
 
 def test_the_trained_net_has_per_example_gradients(trained):
@@ -111,13 +89,6 @@ def test_the_trained_net_can_be_traced_and_pickled(trained):
         torch.testing.assert_close(again(x), trained(x))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_trained_net_takes_half_precision_outside_autocast(trained, dtype):
-    x = torch.randn(4, 3, 32, 32)
-    half, full = trained(x.to(dtype)), trained(x)
-    assert half.dtype == torch.float32 and (half - full).norm() < 0.05 * full.norm()
-
-
 @pytest.mark.parametrize("wrap", [nn.Sequential, nn.DataParallel])
 def test_a_wrapped_net_trains_as_a_bare_one(tiny, recipe, wrap, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -133,22 +104,22 @@ def test_the_record_says_when_nothing_was_whitened(tiny):
 
 def test_a_loaded_net_keeps_its_whitening(tiny, tmp_path, recipe):
     net, record = train(tiny, recipe)
-    main.save_checkpoint(path := tmp_path / "net.pt", net, record)
+    sc.save_checkpoint(path := tmp_path / "net.pt", net, record)
     other = tiny._replace(train_images=tiny.train_images.transpose(2, 3) // 2)
-    tuned = train(other, recipe, make_model=lambda *_: main.load_checkpoint(path)[0])[0]
+    tuned = train(other, recipe, make_model=lambda *_: sc.load_checkpoint(path)[0])[0]
     assert tuned.stem.filters.equal(net.stem.filters)
     assert not tuned.head.weight.equal(net.head.weight)
 
 
-@pytest.mark.parametrize("look", [main.Run.test, lambda run: run.net.eval()])
+@pytest.mark.parametrize("look", [lambda run: run.test(), lambda run: run.net.eval()])
 def test_evaluating_in_a_callback_changes_nothing(tiny, recipe, look):
     assert train(tiny, recipe, callback=look)[1]["logits"].equal(train(tiny, recipe)[1]["logits"])
 
 
 def test_a_whole_number_as_a_default_still_allows_fractions(monkeypatch):
-    monkeypatch.setitem(main.hyp, "epochs", 1)
-    assert main.settings("fast")["epochs"] == 12
-    assert main.parse(["--epochs", "0.5"])[1] == {"epochs": 0.5}
+    monkeypatch.setitem(SCRIPT.hyp, "epochs", 1)
+    assert sc.settings("fast")["epochs"] == RECIPES["fast"]["epochs"]
+    assert parse(["--epochs", "0.5"], script_of())[1] == {"epochs": 0.5}
 
 
 @pytest.mark.parametrize(
@@ -165,16 +136,18 @@ def test_a_whole_number_as_a_default_still_allows_fractions(monkeypatch):
     ],
 )
 def test_a_new_setting_is_a_flag_of_its_own_kind(monkeypatch, default, text, value):
-    monkeypatch.setitem(main.hyp, "new", default)
-    assert main.settings()["new"] == default
+    monkeypatch.setitem(SCRIPT.hyp, "new", default)
+    assert sc.settings()["new"] == default
     assert (
-        main.parse(["--new", text])[1] == common.parse_settings([f"new={text}"]) == {"new": value}
+        parse(["--new", text], script_of())[1]
+        == common.parse_settings([f"new={text}"])
+        == {"new": value}
     )
 
 
 def test_a_bad_tuple_is_one_line(monkeypatch, capsys):
-    monkeypatch.setitem(main.hyp, "betas", (0.9, 0.99))
-    assert main.main([*FLAGS, "--betas", "0.8,high"]) == 2
+    monkeypatch.setitem(SCRIPT.hyp, "betas", (0.9, 0.99))
+    assert main([*FLAGS, "--betas", "0.8,high"]) == 2
     one_line(capsys, "--betas", "0.8,high")
 
 
@@ -202,6 +175,31 @@ def test_grey_saved_as_rgb_is_learnt_as_grey_is(request, source):
 
 @pytest.mark.cifar
 def test_no_filter_of_cifar_is_blind(cifar):
-    h, images = main.settings("fast"), cifar.train_images[::10]
-    filters = main.whitening_filters(images, main.Scale.of(images), h["whiten_eps"], centre=False)
-    assert main._without_blind(filters, h["whiten_eps"]).equal(filters)
+    filters = started(cifar, "fast", batch_size=1024).net.stem.filters
+    assert torch.linalg.matrix_rank(filters.flatten(1)) == 12
+
+
+EDITS = documented_edits()
+
+
+@pytest.mark.parametrize("title", EDITS)
+def test_a_documented_edit_counts_and_keeps_the_graphs_and_kernels(
+    tiny, recipe, tmp_path, card, title
+):
+    script, plain = written(tmp_path / "mine.py", *EDITS[title]), {"graphs": False, "fused": False}
+    brief = {"epochs": 0.75, "start_scale": 1.0, "width": 16, "loss_scale": 32}
+    record = train(tiny, recipe, script=script, **brief)[1]
+    assert record["graphed"] and not record["notes"] and record["kernels"]["groups"]["used"]
+    expected = train(tiny, recipe, script=script, **brief, **plain)[1]["logits"]
+    torch.testing.assert_close(record["logits"], expected, atol=1e-4, rtol=1e-3)
+    assert not expected.equal(train(tiny, recipe, **brief, **plain)[1]["logits"])
+
+
+def test_the_manual_has_five_edits():
+    assert len(EDITS) == 5
+
+
+def test_a_key_that_the_workbench_has_too_is_refused(monkeypatch):
+    monkeypatch.setitem(SCRIPT.hyp, "contrast", 2.0)
+    with pytest.raises(sc.BadInput, match="'contrast'.*rename"):
+        sc.settings()

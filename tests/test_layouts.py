@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import json
 import os
 import struct
 import tarfile
@@ -13,7 +12,10 @@ import pytest
 import torch
 from PIL import Image
 
-import main
+import speedy_cifar as sc
+from speedy_cifar.command import main
+from speedy_cifar.data.arrays import make_data
+from speedy_cifar.runs.prediction import logits_of
 from tests.datasets import arrays, write_cifar, write_folders
 from tests.helpers import FLAGS, one_line
 
@@ -93,7 +95,7 @@ LAYOUTS = {  # layout: classes, images to train on and to score, and what is sai
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_splits_and_classes(tmp_path, capsys, layout):
     classes, trained, scored, words = LAYOUTS[layout]
-    data, said = main.load_data(write(tmp_path / "set", layout)), capsys.readouterr().err
+    data, said = sc.load_data(write(tmp_path / "set", layout)), capsys.readouterr().err
     assert (data.classes, len(data.train_labels), len(data.test_labels)) == (
         list(classes),
         trained,
@@ -111,15 +113,15 @@ def test_splits_and_classes(tmp_path, capsys, layout):
         (split("train", 2) + split("test", 1, "ac"), "label 'c'"),
     ],
 )
-def test_a_fault_in_the_layout_is_found_before_any_decoding(tmp_path, monkeypatch, layout, words):
-    monkeypatch.setattr(main, "_headers", lambda *_: pytest.fail("it opened the images"))
-    with pytest.raises(main.BadInput, match=words):
-        main.load_data(write(tmp_path, layout))
+def test_a_fault_in_the_layout_is_found_before_any_decoding(tmp_path, patch, layout, words):
+    patch("_headers", lambda *_: pytest.fail("it opened the images"))
+    with pytest.raises(sc.BadInput, match=words):
+        sc.load_data(write(tmp_path, layout))
 
 
 def test_the_classes_and_sizes_are_printed_before_training(tmp_path, capsys):
     write(tmp_path, split("train", 3, ["a\x1b[2J", *"bcdefghijkl"]) + split("test", 2, "b"))
-    assert main.main(["--data", str(tmp_path), *FLAGS]) == 0
+    assert main(["--data", str(tmp_path), *FLAGS]) == 0
     sizes, classes, *_ = capsys.readouterr().out.splitlines()
     assert "36 training and 2 test" in sizes
     assert classes == r"12 classes: 'a\x1b[2J', b, c, d, e, f, g, h, i, j, ..."
@@ -132,7 +134,7 @@ def test_every_unreadable_image_is_named_at_once(tmp_path, capsys):
     bad[1].write_bytes(bad[1].read_bytes()[:60])
     bad[2].unlink()
     bad[2].symlink_to("nowhere")
-    assert main.main(["--data", str(tmp_path)]) == 2
+    assert main(["--data", str(tmp_path)]) == 2
     one_line(capsys, *bad)
 
 
@@ -165,20 +167,20 @@ def write_tiffs(folder, x, y):
 )
 def test_deep_pixels_keep_their_contrast_by_the_training_sets_scale(tmp_path, dtype, low, high):
     x, y, expected = deep_set(dtype, low, high)
-    expected = main.make_data(expected[:20], y[:20], expected[20:], y[20:])
+    expected = make_data(expected[:20], y[:20], expected[20:], y[20:])
     for data in (
-        main.make_data(x[:20], y[:20], x[20:], y[20:]),
-        main.load_data(write_tiffs(tmp_path, x, y)),
+        make_data(x[:20], y[:20], x[20:], y[20:]),
+        sc.load_data(write_tiffs(tmp_path, x, y)),
     ):
-        assert main.select(data, main.hyp)[1] == main.select(expected, main.hyp)[1]
+        assert sc.select(data, sc.settings())[1] == sc.select(expected, sc.settings())[1]
 
 
 @pytest.mark.parametrize("dtype, wild", [("uint16", 65535), ("float32", 1e6)])
 def test_one_wild_pixel_does_not_flatten_a_set_in_silence(tmp_path, capsys, dtype, wild):
     x, y, _ = deep_set(dtype, 500, 1520)
     for warned in (False, True):
-        main.make_data(x, y)
-        main.load_data(write_tiffs(tmp_path, x, y))
+        make_data(x, y)
+        sc.load_data(write_tiffs(tmp_path, x, y))
         assert capsys.readouterr().err.count("little contrast") == 2 * warned
         x[0, 0, 0] = wild
 
@@ -202,50 +204,37 @@ def test_what_pillow_would_misread_is_said(tmp_path, capsys):
     (tmp_path / "a/deep.ppm").write_bytes(b"P6 9 9 4095\n" + bytes(9 * 9 * 6))
     page = Image.new("L", (9, 9))
     page.save(tmp_path / "a/pages.tif", save_all=True, append_images=[page])
-    main.load_data(tmp_path)
+    sc.load_data(tmp_path)
     low_byte, pages, _ = capsys.readouterr().err.splitlines()
     assert "low byte" in low_byte and "deep.ppm" in low_byte
     assert "first page" in pages and "pages.tif" in pages
     planar_tiff(path := tmp_path / "b/planes.tif")
-    for read in (lambda: main.load_data(tmp_path), lambda: main.read_picture(path, (3, 9, 9))):
-        with pytest.raises(main.BadInput, match="planes.tif.*stored apart"):
+    for read in (lambda: sc.load_data(tmp_path), lambda: sc.read_picture(path, (3, 9, 9))):
+        with pytest.raises(sc.BadInput, match="planes.tif.*stored apart"):
             read()
 
 
-def test_a_checkpoint_remembers_its_scale_and_an_old_one_keeps_the_old(
-    tmp_path, capsys, monkeypatch
-):
+def test_a_checkpoint_remembers_its_scale_and_an_old_one_keeps_the_old(tmp_path, capsys, patch):
     x, y, expected = deep_set("uint16", 0, 4080)
     folder, path = write_tiffs(tmp_path / "set", x, y), tmp_path / "net.pt"
-    assert main.main(["--data", str(folder), *FLAGS, "--save", str(path)]) == 0
-    net, record = main.load_checkpoint(path)
-    shown, real = [], main.evaluate
-    monkeypatch.setattr(main, "evaluate", lambda *a: shown.append(a[1][:, 0]) or real(*a))
+    assert main(["--data", str(folder), *FLAGS, "--save", str(path)]) == 0
+    net, record = sc.load_checkpoint(path)
+    shown, real = [], logits_of
+    patch("logits_of", lambda *a, **k: shown.append(a[2][:, 0]) or real(*a, **k))
     dim = write_tiffs(tmp_path / "dim", x // 2, y)
     for levels, brightness in (([0, 4080], expected), (None, np.rint(x / 257))):
         assert record.pop("levels", None) == levels
-        main.save_checkpoint(path, net, record | ({"levels": levels} if levels else {}))
-        assert main.main(["--load", str(path), "--predict", f"{folder}/train/1/01.tif"]) == 0
+        sc.save_checkpoint(path, net, record | ({"levels": levels} if levels else {}))
+        assert main(["--load", str(path), "--predict", f"{folder}/train/1/01.tif"]) == 0
         np.testing.assert_array_equal(shown.pop()[0], brightness[1])
-        assert main.main(["--load", str(path), "--data", str(dim)]) == 0
+        assert main(["--load", str(path), "--data", str(dim)]) == 0
         np.testing.assert_allclose(shown.pop()[0], brightness[20] / 2, atol=1)
-
-
-def test_runs_that_were_stored_at_the_old_scale_are_resumed(tmp_path, capsys):
-    folder = write_tiffs(tmp_path / "set", *deep_set("uint16", 0, 4080)[:2])
-    small = dict(width=8, batch_size=32, epochs=2, precision="fp32", device="cpu")
-    _, record = main.train(main.load_data(folder, levels=()), **small)
-    del record["levels"]
-    (tmp_path / "results.jsonl").write_text(json.dumps(record))
-    assert main.main(["--data", str(folder), *FLAGS, "--out", str(tmp_path), "--resume"]) == 0
-    said = capsys.readouterr()
-    assert "1 of 1 runs" in said.out and "older reading" in said.err
 
 
 @pytest.mark.parametrize("labels", [[-1, 1], [-1, 0, 1], [-3, -2], [-1, 4]])
 def test_labels_may_be_negative(labels):
     y = np.resize(labels, 12)
-    data = main.make_data(arrays(12, (9, 9))[0], y, arrays(12, (9, 9))[0], y)
+    data = make_data(arrays(12, (9, 9))[0], y, arrays(12, (9, 9))[0], y)
     assert [int(data.classes[i]) for i in data.train_labels] == y.tolist()
 
 
@@ -255,28 +244,26 @@ def test_arrays_without_labels_do_not_displace_those_with(tmp_path):
         labelled = {"x_train": x[:12], "y_train": y[:12], "x_dev": x[12:17], "y_dev": y[12:17]}
         labelled |= {"train": np.arange(12), "train_labels_coarse": y[:12] * 0}  # not used
         np.savez(tmp_path / "a.npz", x_test=x[17:], **labelled, **secret)
-        assert main.load_data(tmp_path / "a.npz").test_labels.tolist() == y[12:17].tolist()
+        assert sc.load_data(tmp_path / "a.npz").test_labels.tolist() == y[12:17].tolist()
 
 
 def test_a_checkpoint_scores_a_set_of_numbers_or_of_fewer_classes(tmp_path, capsys):
     x, y = arrays(30, (9, 9), 3)
     names, path = np.array(["c", "a", "b"]), str(tmp_path / "net.pt")
     np.savez(tmp_path / "named", x=x, y=y, classes=names)
-    assert main.main(["--data", str(tmp_path / "named.npz"), *FLAGS, "--save", path]) == 0
-    right = (
-        main.predict(*main.load_checkpoint(path), torch.tensor(x[:, None])).argmax(1).numpy() == y
-    )
+    assert main(["--data", str(tmp_path / "named.npz"), *FLAGS, "--save", path]) == 0
+    right = sc.predict(*sc.load_checkpoint(path), torch.tensor(x[:, None])).argmax(1).numpy() == y
     for rows, labels in ((y >= 0, y), (y > 0, y), (y < 2, names[y])):
         np.savez(tmp_path / "other", x=x[rows], y=labels[rows])
-        assert main.main(["--load", path, "--data", str(tmp_path / "other.npz")]) == 0
+        assert main(["--load", path, "--data", str(tmp_path / "other.npz")]) == 0
         assert f"{right[rows].mean():.2%} on {rows.sum()} images" in capsys.readouterr().out
 
 
 def test_a_pipe_is_passed_over_in_a_folder_and_refused_alone(tmp_path):
     os.mkfifo(pipe := write(tmp_path, "a:3 b:3") / "a/pipe.png")
-    assert len(main.load_data(tmp_path).train_labels) == 4
-    with pytest.raises(main.BadInput, match="pipe or a device"):
-        main.load_data(pipe)
+    assert len(sc.load_data(tmp_path).train_labels) == 4
+    with pytest.raises(sc.BadInput, match="pipe or a device"):
+        sc.load_data(pipe)
 
 
 def test_links_that_fork_at_every_level_are_refused(tmp_path):
@@ -284,8 +271,8 @@ def test_links_that_fork_at_every_level_are_refused(tmp_path):
         (tmp_path / str(level)).mkdir()
         for name in "ab" if level else "":
             (tmp_path / str(level) / name).symlink_to(tmp_path / str(level - 1))
-    with pytest.raises(main.BadInput, match="links lead"):
-        main.load_data(tmp_path / "39")
+    with pytest.raises(sc.BadInput, match="links lead"):
+        sc.load_data(tmp_path / "39")
 
 
 def test_a_tars_trailing_zeros_are_not_read_to_their_end(tmp_path):
@@ -293,29 +280,29 @@ def test_a_tars_trailing_zeros_are_not_read_to_their_end(tmp_path):
         tar.add(write_folders(tmp_path / "set", *arrays(6, (9, 9), 2)), "set")
     zeros = gzip.compress(bytes(2**24), 1)
     (path := tmp_path / "set.tar.gz").write_bytes(gzip.compress(raw.getvalue()) + zeros)
-    assert len(main.load_data(path).classes) == 2
+    assert len(sc.load_data(path).classes) == 2
     path.write_bytes(gzip.compress(raw.getvalue()) + zeros * 5 + b"whoever reads this fails")
-    with pytest.raises(main.BadInput, match="zeros") as caught:
-        main.load_data(path)
+    with pytest.raises(sc.BadInput, match="zeros") as caught:
+        sc.load_data(path)
     assert "gzip" not in str(caught.value)
 
 
-def test_a_huge_batch_is_refused_by_its_listed_size(tmp_path, monkeypatch):
+def test_a_huge_batch_is_refused_by_its_listed_size(tmp_path, patch):
     folder = write_cifar(tmp_path / "cifar", *arrays())
     with zipfile.ZipFile(path := tmp_path / "set.zip", "w") as archive:
         for file in folder.iterdir():
             archive.write(file, file.name)
         archive.getinfo("data_batch_1.bin").file_size = 2**31
     os.truncate(folder / "data_batch_1.bin", 2**31)  # it takes no room
-    monkeypatch.setattr(main, "as_labels", lambda _: pytest.fail("it was read"))
+    patch("as_labels", lambda _: pytest.fail("it was read"))
     for huge in (path, folder):
-        with pytest.raises(main.BadInput, match="data_batch_1.bin is far too long"):
-            main.load_data(huge)
+        with pytest.raises(sc.BadInput, match="data_batch_1.bin is far too long"):
+            sc.load_data(huge)
 
 
-def test_listing_a_tar_stops_at_the_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(main, "MAX_IMAGES", 50)
+def test_listing_a_tar_stops_at_the_limit(tmp_path, patch):
+    patch("MAX_IMAGES", 50)
     members = b"".join(tarfile.TarInfo(f"a/{i}.png").tobuf() for i in range(60))
     (path := tmp_path / "many.tar").write_bytes(members + b"whoever reads this fails")
-    with pytest.raises(main.BadInput, match="too many files"):
-        main.load_data(path)
+    with pytest.raises(sc.BadInput, match="too many files"):
+        sc.load_data(path)

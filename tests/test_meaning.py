@@ -6,25 +6,31 @@ import re
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
-import main
+import speedy_cifar as sc
 from lab import report
+from speedy_cifar.command import main
+from speedy_cifar.data.sets import Data
+from speedy_cifar.runs.piece_names import name_of
+from speedy_cifar.runs.records import append_result, read_results
+from speedy_cifar.runs.train import _failure
 from tests.datasets import arrays
 from tests.helpers import FLAGS, ROOT, train
 
 
 def test_a_stopped_run_is_neither_resumed_nor_pooled(tiny_file, tmp_path, capsys):
     _, stopped = train(tiny_file, callback=lambda run: run.stop())
-    main.append_result(results := tmp_path / "results.jsonl", stopped)
-    assert main.main(["--data", tiny_file, *FLAGS, "--out", str(tmp_path), "--resume"]) == 0
+    append_result(results := tmp_path / "results.jsonl", stopped)
+    assert main(["--data", tiny_file, *FLAGS, "--out", str(tmp_path), "--resume"]) == 0
     assert "0 of 1 runs" in capsys.readouterr().out
-    early, whole = report.pooled(main.read_results(results))
+    early, whole = report.pooled(read_results(results))
     assert "stopped after 1 steps" in early and "stopped" not in whole
 
 
 def scaled(gain):
-    return lambda logits, targets: (gain * main.losses_of(logits, targets, 0)).flatten()
+    return lambda logits, targets: gain * F.cross_entropy(logits, targets, reduction="none")
 
 
 def weighted(gain):
@@ -42,12 +48,12 @@ def by_a_global(gain):
         weighted,
         by_a_global,
         lambda gain: scaled(torch.tensor([gain])),
-        lambda gain: functools.partial(main.losses_of, smoothing=gain),
+        lambda gain: functools.partial(F.cross_entropy, label_smoothing=gain),
         lambda gain: lambda logits, targets, inner=scaled(gain): inner(logits, targets),  # noqa: B008
     ],
 )
 def test_pieces_from_one_factory_are_one_only_if_their_values_are(factory):
-    first, again, other = (main._name_of(factory(gain)) for gain in (0.1, 0.1, 0.2))
+    first, again, other = (name_of(factory(gain)) for gain in (0.1, 0.1, 0.2))
     assert first == again != other
 
 
@@ -63,9 +69,9 @@ def test_export_takes_deep_pixels_as_the_set_has_them(dtype, low, step):
     deep = (low + step * x.astype(float)).astype(dtype)
     net, record = train((deep, y))
     as_bytes, raw = (torch.tensor(array).permute(0, 3, 1, 2) for array in (x, deep))
-    expected = main.predict(net, record, as_bytes, tta=1)
+    expected = sc.predict(net, record, as_bytes, tta=1)
     for levels, images in ((None, raw), ((), as_bytes / 255)):
-        logits = main.export(net, record, levels)(images)
+        logits = sc.export(net, record, levels)(images)
         torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-3)
 
 
@@ -76,26 +82,26 @@ def test_the_manuals_onnx_is_one_file_for_any_batch(tiny, tmp_path, monkeypatch)
     net, record = train(tiny, width=4)
     monkeypatch.chdir(tmp_path)
     code = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "docs/python.md").read_text())[-1]
-    exec(code, {"torch": torch, "export": main.export, "net": net, "record": record})
+    exec(code, {"torch": torch, "export": sc.export, "net": net, "record": record})
     assert [path.name for path in tmp_path.iterdir()] == ["net.onnx"]
     model = ReferenceEvaluator("net.onnx")
     for images in (tiny.test_images[:1], tiny.test_images[:3]):
         (logits,) = model.run(None, {"images": (images / 255).contiguous().numpy()})
-        np.testing.assert_allclose(logits, main.predict(net, record, images, tta=1), atol=1e-4)
+        np.testing.assert_allclose(logits, sc.predict(net, record, images, tta=1), atol=1e-4)
 
 
 def test_fine_tuning_keeps_the_size_and_every_run_starts_alike(tiny_file, tmp_path):
     def run(*words):
-        assert main.main(["--data", tiny_file, *FLAGS, *map(str, words)]) == 0
+        assert main(["--data", tiny_file, *FLAGS, *map(str, words)]) == 0
 
     run("--image-size", 20, "--save", start := tmp_path / "b-seed0.pt")
     expected, record = train(tiny_file, start_from=start, seed=1)
     assert record["image_shape"] == [3, 20, 20]
     run("--start-from", start, "--save", tmp_path / "b.pt", "--runs", 2)
-    net, _ = main.load_checkpoint(tmp_path / "b-seed1.pt")
+    net, _ = sc.load_checkpoint(tmp_path / "b-seed1.pt")
     torch.testing.assert_close(net.state_dict(), expected.state_dict(), atol=0, rtol=0)
     run("--start-from", start, "--save", start, "--image-size", 24)
-    assert main.load_checkpoint(start)[1]["image_shape"] == [3, 24, 24]
+    assert sc.load_checkpoint(start)[1]["image_shape"] == [3, 24, 24]
 
 
 def on_a_plateau(net):
@@ -115,7 +121,7 @@ def on_a_plateau(net):
     ],
 )
 def test_a_mistaken_piece_is_refused_with_the_way_out(tiny, options, words):
-    with pytest.raises(main.BadInput, match=words):
+    with pytest.raises(sc.BadInput, match=words):
         train(tiny, **options)
 
 
@@ -124,10 +130,11 @@ def test_a_mistaken_piece_is_refused_with_the_way_out(tiny, options, words):
     [(18, 10 / 18, "too small to tell"), (18, 1 / 3, "too small"), (900, 0.34, "learnt nothing")],
 )
 def test_a_small_test_set_cannot_show_that_nothing_was_learnt(count, accuracy, words):
-    data = main.Data(None, None, None, torch.arange(count) % 3, list("abc"), "")
-    run = type("Run", (), {"data": data, "make_optimizer": True, "step": 100})
-    assert words in main._failure(run, {"accuracy": accuracy, "test_loss": 1, "split": "test"})
+    data = Data(None, None, None, torch.arange(count) % 3, list("abc"), "")
+    run = type("Run", (), {"data": data, "step": 100})
+    record = {"accuracy": accuracy, "test_loss": 1, "split": "test", "own": ["make_optimizer"]}
+    assert words in _failure(run, record)
 
 
 def test_an_interval_stays_within_0_and_100():
-    assert "0.00% to 100.00%" in main.summary([0.3, 0.9])
+    assert "0.00% to 100.00%" in sc.summary([0.3, 0.9])

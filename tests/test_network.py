@@ -1,27 +1,23 @@
 import numpy as np
-import pytest
 import torch
-import torch.nn.functional as F
 
-import main
+import speedy_cifar as sc
 from tests import pieces
-from tests.helpers import started, train
+from tests.helpers import SCRIPT, started, train
 
 
-@pytest.mark.parametrize("centre", [True, False])
-def test_whitening_whitens_the_whole_set(demo, centre):
-    images = demo.train_images[:1500]  # several chunks, the last one short
-    scale = main.Scale(torch.full((3,), 90.0), torch.full((3,), 60.0))
-    patches = pieces.patches(scale(images))
-    moments = np.cov(patches.T) if centre else patches.T @ patches / len(patches)
+def test_whitening_whitens_the_whole_set(demo):
+    images = (demo.train_images[:1500] - 128.0) / 60
+    patches = pieces.patches(images)
+    moments = patches.T @ patches / len(patches)
     values = np.linalg.eigvalsh(moments)
-    filters = main.whitening_filters(images, scale, 0.01, centre).flatten(1).numpy()
+    filters = SCRIPT.whitening_filters(images.split(400), 0.01).flatten(1).numpy()  # one is short
     expected = np.diag(values / (values + 0.01))
     np.testing.assert_allclose(filters @ moments @ filters.T, expected, atol=2e-4)
 
 
 def test_dirac_filters_pass_their_input_on():
-    conv = main.Conv(main.settings(dirac=True), 8, 16, pooled=False)
+    conv = sc.SpeedyResNet(sc.settings(dirac=True, width=8, widen_second=2)).groups[1].conv1
     x = torch.randn(2, 8, 6, 6)
     torch.testing.assert_close(conv(x)[:, :8], x)
     assert conv.weight[8:].count_nonzero() == conv.weight[8:].numel()
@@ -39,31 +35,32 @@ def test_p_norm_acts_on_the_weights_that_each_step_uses(tiny):
     assert len(norms) == 8 and (torch.cat(norms) - 1).abs().max() < 1e-5
 
 
-def test_the_loss_and_each_images_error():
-    logits, labels = 3 * torch.randn(50, 10), torch.randint(10, (50,))
-    logits[0, labels[0]] = 30
-    hot = F.one_hot(labels, 10).float()
-    soft = hot.lerp(hot.roll(1, 0), 0.01)
-    loss, right, _ = main.loss_of(torch.nn.Identity(), logits, soft, 0.2)
-    torch.testing.assert_close(loss, pieces.smoothed_loss(logits, soft, 0.2))
-    assert right == (logits.argmax(1) == labels).sum()
-    belief = logits.softmax(1)[range(50), labels]
-    error = main.loss_of(torch.nn.Identity(), logits, hot, 0.09)[2]
-    torch.testing.assert_close(error, 1 - (belief / 0.919).clamp(max=1))
-    assert error[0] == 0
+def test_the_loss_and_each_images_error(tiny):
+    run = started(tiny, "fast", label_smoothing=0.09, cutmix=0, sample_share=0.5)
+    logits, soft = 3 * torch.randn(50, 10), torch.rand(50, 10).softmax(1)
+    expected = pieces.smoothed_loss(logits, soft, 0.09)
+    torch.testing.assert_close(run.losses(logits, soft).sum(), expected)
+    ids, logits, _ = next(run.epoch())
+    belief = logits.softmax(1)[range(len(ids)), tiny.train_labels[ids]]
+    torch.testing.assert_close(run.errors()[ids], 1 - (belief / 0.919).clamp(max=1))
+    assert (run.errors() == 1).sum() == 128 - len(ids)
 
 
 def test_every_kind_of_tta(tiny):
-    run = started(tiny, batch_size=7)  # 40 test images are not a multiple of it
-    net, x = run.net.eval().requires_grad_(False), run.scale(tiny.test_images)
+    def logits(**changes):
+        run = started(tiny, **{"batch_size": 7, "mirror": True} | changes)  # 7 does not divide 40
+        return run.predict(tiny.test_images, run.h["tta"])
+
+    run = started(tiny, batch_size=7)
+    net, x = run.net.eval().requires_grad_(False), run.normalise(tiny.test_images)
     plain, six = net(x), pieces.six_views(net, x)
-    torch.testing.assert_close(run.test(tta=2), ((plain + net(x.flip(3))) / 2, plain))
-    torch.testing.assert_close(run.test(tta=6)[0], six)
-    torch.testing.assert_close(run.test(tta=2, mirror=False)[0], plain)
+    torch.testing.assert_close(logits(tta=2), (plain + net(x.flip(3))) / 2)
+    torch.testing.assert_close(logits(tta=6), six)
+    torch.testing.assert_close([logits(tta=1), logits(tta=2, mirror=False)], [plain, plain])
     ranked = plain.sort(1).values
     unsure = (ranked[:, -1] - ranked[:, -2]).argsort()[:10]
     plain[unsure] = six[unsure]
-    torch.testing.assert_close(run.test(tta=6, tta_share=0.25)[0], plain)
+    torch.testing.assert_close(logits(tta=6, tta_share=0.25), plain)
 
 
 def test_the_test_set_never_shapes_the_net(tiny, recipe):

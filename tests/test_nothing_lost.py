@@ -12,17 +12,18 @@ import pytest
 import torch
 from torch import nn
 
-import main
+import speedy_cifar as sc
 from lab import report
-from tests.helpers import FLAGS, ROOT, one_line, train
-from tests.test_hacks import stock
+from speedy_cifar.command import exit_status, main
+from speedy_cifar.runs.records import append_result, read_results
+from tests.helpers import FLAGS, ROOT, one_line, stock, train
 
 
 @pytest.fixture
 def command(tiny_file, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(tiny_file, "set.npz")
-    return lambda words: main.main(["--data", "set.npz", *FLAGS, *words.split()])
+    return lambda words: main(["--data", "set.npz", *FLAGS, *words.split()])
 
 
 def files(folder):
@@ -47,14 +48,14 @@ def files(folder):
     ],
     ids=lambda target: target[-24:],
 )
-def test_save_replaces_nothing_but_a_checkpoint(command, tmp_path, capsys, monkeypatch, target):
+def test_save_replaces_nothing_but_a_checkpoint(command, tmp_path, capsys, patch, target):
     os.symlink("set.npz", "soft.pt")
     os.link("set.npz", "hard.pt")
     os.symlink("out/results.jsonl", "dangling.pt")
     torch.save(nn.Linear(1, 1).state_dict(), "weights.pt")
     Path("net-seed1.pt").write_text("notes")
     before = files(tmp_path)
-    monkeypatch.setattr(main, "load_data", lambda *_: pytest.fail("it went on to train"))
+    patch("load_data", lambda *_: pytest.fail("it went on to train"))
     assert command(f"--out out --save {target}") == 2
     one_line(capsys, "--save")
     assert files(tmp_path) == before
@@ -63,7 +64,7 @@ def test_save_replaces_nothing_but_a_checkpoint(command, tmp_path, capsys, monke
 def test_save_replaces_a_checkpoint_or_an_empty_file_under_the_longest_name(command):
     Path(name := "x" * 255).touch()
     assert command(f"--save {name}") == command(f"--save {name} --seed 1") == 0
-    assert main.load_checkpoint(name)[1]["seed"] == 1
+    assert sc.load_checkpoint(name)[1]["seed"] == 1
 
 
 def full_disk(monkeypatch):
@@ -81,25 +82,25 @@ def test_a_failed_save_keeps_the_result_and_the_old_checkpoint(command, capsys, 
     full_disk(monkeypatch)
     assert command("--save net.pt --out . --seed 1") == 1
     one_line(capsys, "net.pt", "No space left")
-    assert [record["seed"] for record in main.read_results(Path("results.jsonl"))] == [1]
-    assert main.load_checkpoint("net.pt")[1]["seed"] == 0 and not list(Path().glob(".*part"))
+    assert [record["seed"] for record in read_results(Path("results.jsonl"))] == [1]
+    assert sc.load_checkpoint("net.pt")[1]["seed"] == 0 and not list(Path().glob(".*part"))
 
 
-def test_a_result_that_cannot_be_written_is_printed_and_the_net_saved(command, capsys, monkeypatch):
+def test_a_result_that_cannot_be_written_is_printed_and_the_net_saved(command, capsys, patch):
     def refuse(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    monkeypatch.setattr(main, "append_result", refuse)
+    patch("append_result", refuse)
     assert command("--save net.pt --out .") == 1
     Path("results.jsonl").write_text(capsys.readouterr().out.splitlines()[-1])
-    assert main.read_results(Path("results.jsonl")) == [main.load_checkpoint("net.pt")[1]]
+    assert read_results(Path("results.jsonl")) == [sc.load_checkpoint("net.pt")[1]]
 
 
 def test_a_failed_write_keeps_the_old_report(tmp_path, monkeypatch, capsys):
     report.report([str(tmp_path)])
     before = files(tmp_path)
     full_disk(monkeypatch)
-    assert main.exit_status(lambda: report.report([str(tmp_path)])) == 1
+    assert exit_status(lambda: report.report([str(tmp_path)])) == 1
     one_line(capsys, "report.html")
     assert files(tmp_path) == before
 
@@ -111,7 +112,7 @@ def test_a_closed_output_does_not_stop_a_run_that_is_kept(tiny_file, tmp_path):
     os.close(reader)
     done = subprocess.run([*words, "--out", tmp_path], stdout=writer, stderr=writer)
     os.close(writer)
-    assert done.returncode == 0 and len(main.read_results(tmp_path / "results.jsonl")) == 2
+    assert done.returncode == 0 and len(read_results(tmp_path / "results.jsonl")) == 2
 
 
 def test_resuming_says_which_checkpoints_it_does_not_write(command, capsys):
@@ -124,22 +125,22 @@ def test_resuming_says_which_checkpoints_it_does_not_write(command, capsys):
 def test_a_record_with_numpy_values_is_stored(tiny, tmp_path):
     net, record = train(tiny)
     mine = {"score": np.float32(0.5), "by class": {np.int64(1): np.arange(2)}, "at": Path("a")}
-    main.save_checkpoint(tmp_path / "net.pt", net, record | {"mine": mine})
+    sc.save_checkpoint(tmp_path / "net.pt", net, record | {"mine": mine})
     expected = {"score": 0.5, "by class": {1: [0, 1]}, "at": "a"}
-    assert main.load_checkpoint(tmp_path / "net.pt")[1]["mine"] == expected
-    main.append_result(tmp_path / "results.jsonl", record | {"accuracy": np.float32(0.5)})
-    assert main.read_results(tmp_path / "results.jsonl")[0]["accuracy"] == 0.5
-    with pytest.raises(main.BadInput, match="would not load"):
-        main.save_checkpoint(tmp_path / "net.pt", net, record | {"mine": nn.ReLU()})
-    main.load_checkpoint(tmp_path / "net.pt")
+    assert sc.load_checkpoint(tmp_path / "net.pt")[1]["mine"] == expected
+    append_result(tmp_path / "results.jsonl", record | {"accuracy": np.float32(0.5)})
+    assert read_results(tmp_path / "results.jsonl")[0]["accuracy"] == 0.5
+    with pytest.raises(sc.BadInput, match="would not load"):
+        sc.save_checkpoint(tmp_path / "net.pt", net, record | {"mine": nn.ReLU()})
+    sc.load_checkpoint(tmp_path / "net.pt")
 
 
 @pytest.mark.parametrize("wrap", [torch.compile, nn.DataParallel])
 def test_a_wrapped_nets_checkpoint_loads_with_the_wrapper_or_without(tiny, tmp_path, wrap):
     net, record = train(tiny)
-    main.save_checkpoint(path := tmp_path / "net.pt", wrap(net), record)
+    sc.save_checkpoint(path := tmp_path / "net.pt", wrap(net), record)
     for make_model in (None, lambda *sizes: wrap(stock()(*sizes))):
-        loaded, _ = main.load_checkpoint(path, make_model)
+        loaded, _ = sc.load_checkpoint(path, make_model)
         torch.testing.assert_close(*(list(n.state_dict().values()) for n in (loaded, net)))
 
 
@@ -147,11 +148,11 @@ def test_a_custom_models_checkpoint_asks_for_make_model(tiny, tmp_path, capsys):
     def linear(channels, classes):
         return nn.Sequential(nn.Flatten(), nn.Linear(3072, classes))
 
-    main.save_checkpoint(path := tmp_path / "net.pt", *train(tiny, make_model=linear))
-    assert main.main(["--load", str(path)]) == 2
+    sc.save_checkpoint(path := tmp_path / "net.pt", *train(tiny, make_model=linear))
+    assert main(["--load", str(path)]) == 2
     assert "mend" not in one_line(capsys, "make_model")
-    main.load_checkpoint(path, linear)
+    sc.load_checkpoint(path, linear)
     alike = stock(change=lambda net: setattr(net.groups[0], "activation", nn.ReLU()))
-    main.save_checkpoint(path, *train(tiny, make_model=alike))
-    main.load_checkpoint(path)
+    sc.save_checkpoint(path, *train(tiny, make_model=alike))
+    sc.load_checkpoint(path)
     assert "give make_model" in capsys.readouterr().err

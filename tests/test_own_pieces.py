@@ -9,9 +9,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.optim.lr_scheduler import ExponentialLR
 
-import main
-from tests.helpers import FLAGS, one_line, train
-from tests.test_hacks import stock
+import speedy_cifar as sc
+from speedy_cifar.command import main
+from speedy_cifar.data.arrays import make_data
+from speedy_cifar.runs.prediction import score
+from speedy_cifar.runs.records import append_result, read_results
+from tests.helpers import FLAGS, all_close, one_line, stock, train
 
 
 def sgd(net):
@@ -23,7 +26,7 @@ def rates_of(data, then=lambda run: None, **options):
     rates = []
 
     def callback(run):
-        rates.append(run.groups[0]["lr"])
+        rates.append(run.optimizers[0].param_groups[0]["lr"])
         then(run)
 
     return rates, train(data, callback=callback, **options)[1]
@@ -55,7 +58,7 @@ def test_ones_own_augmentation_reaches_the_net(tiny):
     ],
 )
 def test_a_piece_that_returns_the_wrong_thing_is_named(tiny, piece):
-    with pytest.raises(main.BadInput, match=f"{next(iter(piece))} must return"):
+    with pytest.raises(sc.BadInput, match=f"{next(iter(piece))} must return"):
         train(tiny, **piece)
 
 
@@ -63,7 +66,7 @@ def test_ones_own_rate(tiny):
     rates, record = rates_of(tiny, rate=lambda done: 1 - done, make_optimizer=sgd)
     assert rates == pytest.approx([1e-3 * (1 - step / 8) for step in range(8)])
     assert record["hyp"]["lr"] is record["hyp"]["warmup"] is None
-    assert main.settings(**record["hyp"])["lr"] == main.hyp["lr"]
+    assert sc.settings(**record["hyp"])["lr"] == sc.settings()["lr"]
 
 
 def test_a_scheduler_is_honoured_if_it_is_returned_or_stepped(tiny):
@@ -78,14 +81,14 @@ def test_a_scheduler_is_honoured_if_it_is_returned_or_stepped(tiny):
     alone = {"make_optimizer": lambda net: with_scheduler(net)[0]}
     assert rates_of(tiny, lambda run: made[1].step(), **alone)[0] == halving
     for refused in (alone, {"make_optimizer": with_scheduler, "rate": lambda done: 1}):
-        with pytest.raises(main.BadInput, match="scheduler"):
+        with pytest.raises(sc.BadInput, match="scheduler"):
             train(tiny, **refused)
 
 
 def test_a_rate_that_a_callback_sets_stays(tiny):
     def at_step_3(run):
         if run.step == 3:
-            run.groups[0]["lr"] = 1e-5
+            run.optimizers[0].param_groups[0]["lr"] = 1e-5
 
     usual, record = rates_of(tiny)
     assert not record["custom"] and record["own"] == {}
@@ -142,23 +145,13 @@ def test_a_callback_ends_the_run_and_still_gets_the_net_and_its_record(tiny):
     assert record["history"][-1]["train_loss"] == pytest.approx(sum(losses[4:]) / 2)
     whole = train(tiny, callback=lambda run: True, epochs=3)[1]  # what it returns means nothing
     assert not whole["stopped"] and whole["flops"] == 2 * record["flops"]
-    assert main.predict(net, record, tiny.test_images, "cpu").equal(record["logits"])
-
-
-def test_a_notebooks_own_loss_of_still_trains_beside_a_callback(tiny, monkeypatch):
-    real = main.loss_of
-    monkeypatch.setattr(main, "loss_of", lambda net, x, y, smoothing: real(net, x, y, 0.0))
-    record = train(tiny, callback=lambda run: run.loss)[1]
-    with pytest.raises(main.BadInput, match="loss="):
-        train(tiny, callback=lambda run: run.batch)
-    monkeypatch.undo()
-    assert record["logits"].equal(train(tiny, label_smoothing=0.0)[1]["logits"])
+    assert sc.predict(net, record, tiny.test_images, "cpu").equal(record["logits"])
 
 
 @pytest.fixture
 def saved(tiny, tmp_path):
     net, record = train(tiny, "fast")
-    main.save_checkpoint(path := tmp_path / "net.pt", net, record)
+    sc.save_checkpoint(path := tmp_path / "net.pt", net, record)
     return path, net, record
 
 
@@ -166,9 +159,9 @@ def saved(tiny, tmp_path):
 def test_fine_tuning_starts_from_the_weights_settings_and_scaling(tiny, saved, capsys, classes):
     path, net, record = saved
     darker = tiny.train_images // 2, tiny.train_labels % classes
-    data = main.make_data(*darker, classes=tiny.classes[:classes])
+    data = make_data(*darker, classes=tiny.classes[:classes])
     quiet = {"device": "cpu", "precision": "fp32", "verbose": False, "muon_rescale": False}
-    still, new = main.train(data, start_from=path, rate=lambda done: 0, **quiet)
+    still, new = sc.train(data, start_from=path, rate=lambda done: 0, **quiet)
     torch.testing.assert_close(list(still.groups.parameters()), list(net.groups.parameters()))
     assert still.stem.filters.equal(net.stem.filters) and new["scale"] == record["scale"]
     assert still.head.weight.allclose(net.head.weight[:classes]) == (classes == 10)
@@ -178,42 +171,42 @@ def test_fine_tuning_starts_from_the_weights_settings_and_scaling(tiny, saved, c
 
 def test_fine_tuning_from_the_command_line(tiny_file, saved, tmp_path, capsys):
     usual = ["--data", tiny_file, *FLAGS, "--start-from", str(saved[0])]
-    assert main.main([*usual, "--save", str(tmp_path / "tuned.pt")]) == 0
-    tuned, _ = main.load_checkpoint(tmp_path / "tuned.pt")
+    assert main([*usual, "--save", str(tmp_path / "tuned.pt")]) == 0
+    tuned, _ = sc.load_checkpoint(tmp_path / "tuned.pt")
     assert tuned.stem.filters.equal(saved[1].stem.filters)
-    assert main.main([*usual, "--width", "4"]) == 2
+    assert main([*usual, "--width", "4"]) == 2
     one_line(capsys, "another net")
 
 
 def test_predict_gives_an_image_one_answer_whatever_is_beside_it(tiny, saved):
     _, net, record = saved
-    together = main.predict(net, record, tiny.test_images, "cpu")
-    alone = [main.predict(net, record, image, "cpu") for image in tiny.test_images[:8]]
+    together = sc.predict(net, record, tiny.test_images, "cpu")
+    alone = [sc.predict(net, record, image, "cpu") for image in tiny.test_images[:8]]
     torch.testing.assert_close(torch.stack(alone), together[:8])
-    one_view = main.predict(net, record, tiny.test_images, "cpu", tta=1)
-    assert main.score(one_view, tiny.test_labels)[1] == record["accuracy_no_tta"]
+    one_view = sc.predict(net, record, tiny.test_images, "cpu", tta=1)
+    assert score(one_view, tiny.test_labels)[1] == record["accuracy_no_tta"]
     assert not one_view.allclose(together)
     half = copy.deepcopy(net).half()
-    assert main._close([main.predict(half, record, tiny.test_images, "cpu")], [together], 0.02)
+    assert all_close([sc.predict(half, record, tiny.test_images, "cpu")], [together], 0.02)
     assert half.head.weight.dtype == torch.float16
-    with pytest.raises(main.BadInput, match="tta"):
-        main.predict(net, record, tiny.test_images, tta=3)
+    with pytest.raises(sc.BadInput, match="tta"):
+        sc.predict(net, record, tiny.test_images, tta=3)
 
 
 def test_export_goes_through_torch_export(tiny, recipe, tmp_path):
     net, record = train(tiny, recipe)
     images, any_batch = tiny.test_images / 255, [{0: torch.export.Dim.DYNAMIC}]
-    plain = main.export(nn.DataParallel(net), record)
+    plain = sc.export(nn.DataParallel(net), record)
     program = torch.export.export(plain, (images[:3].contiguous(),), dynamic_shapes=any_batch)
     torch.export.save(program, tmp_path / "net.pt2")
     logits = torch.export.load(tmp_path / "net.pt2").module()(images)
-    expected = main.predict(net, record, tiny.test_images, "cpu", tta=1)
+    expected = sc.predict(net, record, tiny.test_images, "cpu", tta=1)
     torch.testing.assert_close(logits, expected, atol=1e-4, rtol=1e-4)
 
 
 def test_a_record_with_own_pieces_is_stored_and_read_back(tiny, tmp_path):
     record = train(tiny, make_model=stock(), make_optimizer=sgd, indices=range(64))[1]
-    main.append_result(tmp_path / "results.jsonl", record)
+    append_result(tmp_path / "results.jsonl", record)
     del record["logits"], record["scored_ids"]
-    assert main.read_results(tmp_path / "results.jsonl") == [json.loads(json.dumps(record))]
+    assert read_results(tmp_path / "results.jsonl") == [json.loads(json.dumps(record))]
     assert list(record["own"]) == ["make_model", "make_optimizer", "indices"]

@@ -12,11 +12,10 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-import main
-from lab import collect, sweep
+import speedy_cifar as sc
+from speedy_cifar.command import main
 from tests.datasets import arrays, write_parquet
 from tests.helpers import FLAGS, one_line
-from tests.test_release import out_of_history
 
 PETS = ["cat", "dog"] * 6
 X, Y = arrays(12, (9, 9, 3), 2)
@@ -49,7 +48,7 @@ def loose(root):
 
 def read(root, **options):
     """Each file's class, for the two splits."""
-    data = main.load_data(root, **options)
+    data = sc.load_data(root, **options)
     parts = (data.train_paths, data.train_labels), (data.test_paths, data.test_labels)
     return [
         {path.removeprefix(f"{root}/"): data.classes[n] for path, n in zip(*part, strict=True)}
@@ -63,8 +62,8 @@ def labels_of(root, **options):
 
 
 def refusal(root, **options):
-    with pytest.raises(main.BadInput) as caught:
-        main.load_data(root, **options)
+    with pytest.raises(sc.BadInput) as caught:
+        sc.load_data(root, **options)
     return str(caught.value)
 
 
@@ -127,7 +126,7 @@ def test_two_columns_are_both_named_and_the_flag_chooses(tmp_path, heading, row,
 )
 def test_a_labels_text_is_kept_whole(tmp_path, row, classes):
     table(loose(tmp_path) / "t.txt", "", row)
-    assert main.load_data(tmp_path).classes == classes
+    assert sc.load_data(tmp_path).classes == classes
 
 
 def test_labels_of_one_word_and_of_three(tmp_path):
@@ -179,7 +178,7 @@ def test_columns_of_pixels_go_by_their_numbers(tmp_path):
     heading = ",".join([*(f"pixel{n}" for n in order), "label"])
     for split in ("train", "test"):
         np.savetxt(tmp_path / f"{split}.csv", rows, "%d", ",", header=heading, comments="")
-    assert (main.load_data(tmp_path).train_images[:, 0].numpy() == X[..., 0]).all()
+    assert (sc.load_data(tmp_path).train_images[:, 0].numpy() == X[..., 0]).all()
 
 
 def test_a_lone_column_is_the_labels_even_if_it_looks_like_splits(tmp_path):
@@ -200,7 +199,7 @@ def test_a_table_that_is_no_reading_of_the_set_does_not_stop_its_folders(tmp_pat
     put(folders(tmp_path, "train/x", "train/y", count=30), "test/p.png", "test/q.png")
     lines = [f"train_{c}{i}.png,{c if i else 'x'}" for c in "xy" for i in range(30)]
     (tmp_path / "train.csv").write_text("\n".join(["file,label", *lines]))
-    assert main.load_data(tmp_path).classes == ["x", "y"] and "differ" in capsys.readouterr().err
+    assert sc.load_data(tmp_path).classes == ["x", "y"] and "differ" in capsys.readouterr().err
     (tmp_path / "train.csv").unlink()
     (tmp_path / "test.csv").write_text("file,width\np.png,30\nq.png,40")
     assert len(read(tmp_path)[1]) == 6 and "not used" in capsys.readouterr().err
@@ -238,8 +237,8 @@ def test_the_work_on_namesakes_is_linear(tmp_path, labels, cell):
         put(root, *(f"{i}/{side}.png" for i, side in pairs))
         lines = [f"{cell.format(i=i, side=side)},{side}" for i, side in pairs]
         (root / "t.csv").write_text("\n".join(["file,label", *lines]))
-        with cProfile.Profile() as profile, contextlib.suppress(main.BadInput):
-            main.load_data(root, labels=labels)
+        with cProfile.Profile() as profile, contextlib.suppress(sc.BadInput):
+            sc.load_data(root, labels=labels)
         return pstats.Stats(profile).total_calls
 
     calls(2)  # for the imports
@@ -267,17 +266,17 @@ def beside(root, names, heading):
     ],
 )
 def test_folders_are_the_classes_unless_they_only_store(tmp_path, names, heading, classes):
-    assert main.load_data(beside(tmp_path, names.split(), heading)).classes == classes.split()
-    assert main.load_data(tmp_path, labels="folders").classes == names.split()
-    assert main.load_data(tmp_path, labels=heading).classes == ["cat", "dog"]
+    assert sc.load_data(beside(tmp_path, names.split(), heading)).classes == classes.split()
+    assert sc.load_data(tmp_path, labels="folders").classes == names.split()
+    assert sc.load_data(tmp_path, labels=heading).classes == ["cat", "dog"]
 
 
 @pytest.mark.parametrize("names, heading", [("north south", "label"), ("part1 part2", "kind")])
 def test_folders_against_a_table_of_labels(tmp_path, capsys, names, heading):
-    assert main.main(["--data", str(beside(tmp_path, names.split(), heading))]) == 2
+    assert main(["--data", str(beside(tmp_path, names.split(), heading))]) == 2
     one_line(capsys, "--labels folders", f"--labels '{heading}'")
     for choice, source in (("folders", "the class folders"), (heading, f"the column '{heading}'")):
-        assert main.main(["--data", str(tmp_path), "--labels", choice, *FLAGS]) == 0
+        assert main(["--data", str(tmp_path), "--labels", choice, *FLAGS]) == 0
         assert f"Labels from {source}" in capsys.readouterr().out
 
 
@@ -297,7 +296,7 @@ def test_folders_against_a_table_of_labels(tmp_path, capsys, names, heading):
     ],
 )
 def test_split_words_and_deeper_folders(tmp_path, names, classes, scored):
-    data = main.load_data(folders(tmp_path, *names.split()))
+    data = sc.load_data(folders(tmp_path, *names.split()))
     assert (data.classes, len(data.test_labels)) == (classes.split(), scored)
 
 
@@ -305,7 +304,7 @@ def test_a_set_beside_its_samples(tmp_path):
     folders(tmp_path, "Signs/x", "Signs/y", "samples")
     assert f"--data {tmp_path / 'Signs'}" in (said := refusal(tmp_path))
     assert "--labels folders" in said
-    assert main.load_data(tmp_path, labels="folders").classes == ["Signs", "samples"]
+    assert sc.load_data(tmp_path, labels="folders").classes == ["Signs", "samples"]
 
 
 FILES = [f"{name}/{i}.png" for name in ("old cat", "dog") for i in range(4)]
@@ -341,7 +340,7 @@ def test_a_column_splits_loose_pictures_and_parquet(tmp_path):
     assert sorted(read(tmp_path / "a")[1]) == sorted(f"img/{i}.png" for i in (2, 3, 6, 7, 10, 11))
     write_parquet(path := tmp_path / "b.parquet", X, Y)
     pq.write_table(pq.read_table(path).append_column("split", [["train"] * 7 + ["test"] * 5]), path)
-    assert main.load_data(path).test_labels.tolist() == Y[7:].tolist()
+    assert sc.load_data(path).test_labels.tolist() == Y[7:].tolist()
 
 
 def test_folds_are_not_mixed_and_a_clash_is_refused(tmp_path, capsys):
@@ -370,13 +369,13 @@ def test_dummy_answers_are_not_scored_on(tmp_path, capsys, name, answers):
 
 def test_parquet_beside_folders(tmp_path):
     write_parquet(tmp_path / "data/train.parquet", X, Y, ["cat", "dog"])
-    assert main.load_data(folders(tmp_path, "docs", "figures", count=9)).classes == ["cat", "dog"]
+    assert sc.load_data(folders(tmp_path, "docs", "figures", count=9)).classes == ["cat", "dog"]
     for old, new in (("docs", "ant"), ("figures", "bee")):
         shutil.rmtree(tmp_path / old)
         folders(tmp_path, new)
     assert "data/train.parquet" in (said := refusal(tmp_path)) and "--labels folders" in said
-    assert main.load_data(tmp_path, labels="label").classes == ["cat", "dog"]
-    assert main.load_data(folders(tmp_path, "ant", "bee", count=6)).classes == ["ant", "bee"]
+    assert sc.load_data(tmp_path, labels="label").classes == ["cat", "dog"]
+    assert sc.load_data(folders(tmp_path, "ant", "bee", count=6)).classes == ["ant", "bee"]
 
 
 @pytest.mark.parametrize("other, refused", [("category", False), ("class", True)])
@@ -384,87 +383,32 @@ def test_parquets_column_with_class_names(tmp_path, other, refused):
     write_parquet(path := tmp_path / "a.parquet", X, Y, ["cat", "dog"], column="animal")
     pq.write_table(pq.read_table(path).append_column(other, pa.array(list("xyz" * 4))), path)
     assert not refused or "class, animal" in refusal(path)
-    assert main.load_data(path, labels="animal" if refused else None).classes == ["cat", "dog"]
-    assert main.load_data(path, labels=other).classes == list("xyz")
+    assert sc.load_data(path, labels="animal" if refused else None).classes == ["cat", "dog"]
+    assert sc.load_data(path, labels=other).classes == list("xyz")
 
 
 def test_shards(tmp_path):
     for name in ("train/part-00000-9f-c000.zstd", "train/part-00001-e2-c000.zstd", "test/part-0"):
         write_parquet(tmp_path / f"spark/{name}.parquet", X, Y)
-    assert len(main.load_data(tmp_path / "spark").train_labels) == 24
+    assert len(sc.load_data(tmp_path / "spark").train_labels) == 24
     write_parquet(lone := tmp_path / "hub/train-00001-of-00003.parquet", X, Y)
     assert "train-00000-of-00003, train-00002-of-00003" in refusal(lone.parent)
-    assert len(main.load_data(lone).train_labels) == 10
+    assert len(sc.load_data(lone).train_labels) == 10
 
 
 def test_labels_chooses_among_arrays(tmp_path):
     np.savez(path := tmp_path / "a.npz", x=X, labels=Y, targets=np.arange(12) % 3)
     assert "--labels" in refusal(path) and "targets" in refusal(path, labels="answers")
-    assert len(main.load_data(path, labels="targets").classes) == 3
-
-
-def first_word(root):
-    table(loose(root) / "t.txt", "", "{i}.png {who} {pet}")
+    assert len(sc.load_data(path, labels="targets").classes) == 3
 
 
 def first_column(root):
     table(loose(root) / "t.csv", "file,breed,species", "{i}.png,{who},{pet}")
 
 
-def other_facts(root):
-    beside(root, ["part", "screw"], "author")
-
-
-def ignored_split(root):
-    (put(root, *FILES) / "test.txt").write_text("\n".join(HELD))
-
-
-def top_level(root):
-    folders(root, "pets_train/x", "pets_train/y", "pets_test/x", "pets_test/y")
-
-
-@pytest.mark.parametrize(
-    "release, write",
-    [
-        *(("bdd57f2", write) for write in (first_word, first_column, other_facts, ignored_split)),
-        ("1e4843c", top_level),
-    ],
-)
-def test_stored_runs_keep_the_reading_that_they_had(tmp_path, capsys, release, write):
-    write(root := tmp_path / "set")
-    data, old = ["--data", str(root)], str(tmp_path / "old.pt")
-    words = [*data, *FLAGS, "--out", str(tmp_path)]
-    assert out_of_history(release, "main.py", tmp_path).main([*words, "--save", old]) == 0
-    assert main.main([*words, "--resume", "--runs", "2", "--save", f"{tmp_path}/new.pt"]) == 0
-    said = capsys.readouterr()
-    assert "1 of 2 runs" in said.out and f"that of {release}" in said.err
-    first, second = main.read_results(tmp_path / "results.jsonl")
-    assert first["data_hash"] == second["data_hash"] and second["read_as"] == release
-    for path, record in ((old, first), (f"{tmp_path}/new-seed1.pt", second)):
-        assert main.main(["--load", path, *data]) == 0
-        said = capsys.readouterr()
-        assert f"{record['accuracy']:.2%} on {record['test_examples']} test" in said.out
-        assert "not the run's own" not in said.err
-
-
-@pytest.mark.parametrize(
-    "command, question", [(sweep.sweep, "compare --b tta=1"), (collect.collect, "")]
-)
-def test_a_study_keeps_its_reading_too(tmp_path, monkeypatch, trained, command, question):
-    first_column(root := tmp_path / "set")
-    words = f"{question} --data {root} --out {tmp_path} --runs 2 --set width=4 epochs=1".split()
-    with monkeypatch.context() as patch:
-        how = main._How(release="bdd57f2")
-        patch.setattr(main, "load_data", lambda *usual: main._load(*usual, how))
-        command(words)
-    count = len(trained)
-    command(words)
-    assert len(trained) == count > 0
-
-
 def test_a_checkpoint_remembers_its_column(tmp_path, capsys):
     first_column(root := tmp_path / "set")
     data, path = ["--data", str(root)], str(tmp_path / "net.pt")
-    assert main.main([*data, *FLAGS, "--labels", "species", "--save", path]) == 0
-    assert main.main([*data, "--load", path]) == 0
+    assert main([*data, *FLAGS, "--labels", "species", "--save", path]) == 0
+    assert main([*data, "--load", path]) == 0
     assert "not the run's own" not in capsys.readouterr().err

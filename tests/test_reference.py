@@ -19,12 +19,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import main
+import speedy_cifar as sc
 from lab.fp16 import TensorCores
 from reference import fast, speedy
+from speedy_cifar.recipes.examples import hard_examples
 from tests import pieces
 from tests.datasets import arrays, write_cifar
-from tests.helpers import ROOT, edited, one_line, python
+from tests.helpers import ROOT, SCRIPT, all_close, edited, one_line, python, started
 
 FILES = {"speedy": speedy, "fast": fast}
 # Each is long enough for every stage of its schedule, and ends inside an epoch and between blends.
@@ -55,14 +56,26 @@ def whitening(net):
     return next(t for t in net.state_dict().values() if t.shape[2:] == (2, 2))
 
 
-def twin_of(net, h):
-    """main.py's net, with the weights of a reference's."""
-    twin = main.SpeedyResNet(h).double()
+def take_weights(twin, net):
+    """Put the weights of a reference's net into main.py's."""
     ours = [t for name, t in twin.state_dict().items() if name != "stem.filters"]
     for tensor, theirs in zip(ours, state(net), strict=True):
         tensor.copy_(theirs)
     twin.stem.filters.copy_(whitening(net)[:12])
     return twin
+
+
+def normalised(images):
+    std, mean = torch.std_mean(images.float(), (0, 2, 3), keepdim=True, correction=0)
+    return (images - mean) / std
+
+
+@pytest.fixture
+def in_fp64():
+    """In fp32 a last bit can change which value wins a maximum, and the gap then grows."""
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
 
 
 def spy(monkeypatch, owner, name, then):
@@ -105,52 +118,53 @@ def watch_fast(monkeypatch, net, labels):
     return steps
 
 
-def test_every_step_and_the_tta_are_those_of_main(tiny, recipe, file, monkeypatch):
-    """In fp64: in fp32 a last bit can change which value wins a maximum, and the gap then grows."""
+def test_every_step_and_the_tta_are_those_of_main(tiny, recipe, file, monkeypatch, in_fp64):
     file.hyp |= WHOLE_RUN[recipe]
-    h = main.settings(recipe, **file.hyp)
     data = tiny._replace(train_images=tiny.train_images[:35], train_labels=tiny.train_labels[:35])
-    scale = main.Scale.of(data.train_images)
-    images = scale(data.train_images).double()
-    net = file.Net(images).double()
-    loop = main.Loop(twin_of(net, h), data, h, torch.float64)
+    no_jitter = {"brightness": 0, "contrast": 0}  # the batches come with the reference's
+    run = started(data, recipe, torch.float64, **file.hyp | no_jitter)
+    run.mean, run.std = run.mean.double(), run.std.double()
+    net = file.Net(images := run.normalise(data.train_images))
+    take_weights(run.net, net)
     steps = (watch_fast if file is fast else watch_speedy)(monkeypatch, net, data.train_labels)
     file.train(net, images, data.train_labels)
 
-    def replayed(drawn, batch, cutmix):
-        for step in steps[loop.step : loop.step + len(drawn) // batch]:
-            assert (len(step["x"]), step["mixed"]) == (batch, cutmix > 0)
-            if "error" in step and loop.step % loop.schedule.per_epoch == 0:
-                torch.testing.assert_close(loop.loader.error, step["error"])
-            yield step.get("ids", drawn[:batch]), step["x"], step["targets"].double()
+    def shuffle(ours=run.shuffle):
+        ids, theirs = ours(), steps[run.step :][: run.per_epoch]
+        if file is speedy:
+            return ids
+        torch.testing.assert_close(run.errors(), theirs[0]["error"])
+        assert ids.shape[1:] == theirs[0]["ids"].shape
+        return torch.stack([step["ids"] for step in theirs])
 
-    loop.start(0)
-    loop.loader.error, loop.loader.batches = loop.loader.error.double(), replayed
-    assert len(steps) == loop.schedule.steps > 40
+    def augment(run, ids, ours=SCRIPT.Run.augment):
+        step, (x, targets) = steps[run.step], ours(run, ids)
+        assert (x.shape, bool((targets.amax(1) < 1).any())) == (step["x"].shape, step["mixed"])
+        return step["x"], step["targets"].double()
+
+    if file is fast:
+        run.beliefs = run.beliefs.double()
+    run.shuffle = shuffle
+    monkeypatch.setattr(SCRIPT.Run, "augment", augment)
+    assert len(steps) == run.steps > 40
     expected = [step["before"] for step in steps[1:]] + [state(net)]
-    taken = itertools.chain.from_iterable(loop.epoch() for _ in range(loop.schedule.epochs))
-    for _, weights in zip(taken, expected, strict=True):
-        torch.testing.assert_close(state(loop.net), weights, atol=1e-8, rtol=1e-8)
-    with_tta, plain = loop.test()
-    torch.testing.assert_close(file.predict(net, scale(data.test_images).double()), with_tta)
-    assert not with_tta.allclose(plain)
+    epochs = (run.epoch() for _ in range(math.ceil(run.steps / run.per_epoch)))
+    for _, weights in zip(itertools.chain.from_iterable(epochs), expected, strict=True):
+        torch.testing.assert_close(state(run.net), weights, atol=1e-8, rtol=1e-8)
+    with_tta = run.predict(data.test_images, run.h["tta"])
+    torch.testing.assert_close(file.predict(net, run.normalise(data.test_images)), with_tta)
+    assert not with_tta.allclose(run.predict(data.test_images))
 
 
 @pytest.mark.parametrize("size", [(32, 32), (28, 28), (24, 24), (9, 9), (17, 22)])
-@pytest.mark.parametrize("tuned", [False, True])
-def test_mains_net_has_its_values_and_gradients(recipe, file, size, tuned, pool_launches):
+def test_mains_net_has_its_values_and_gradients(recipe, file, size):
     file.hyp["width"] = 8
     x, pull = torch.randn(16, 3, *size).double(), torch.randn(16, 10)
     plain = file.Net(torch.randn(8, 3, 32, 32)).double()
-    net = twin_of(plain, main.settings(recipe, width=8)).to(memory_format=torch.channels_last)
-    swaps = main._swaps(net, {"trim", "fold", "mask_pool"} if tuned else set())
-    assert len(swaps) == tuned * (7 if recipe == "speedy" else 6)
-    with main._swapped(swaps):
-        ours = net(x.contiguous(memory_format=torch.channels_last))
-    torch.testing.assert_close(ours, theirs := plain(x))
+    net = take_weights(sc.SpeedyResNet(sc.settings(recipe, width=8)).double(), plain)
+    torch.testing.assert_close(ours := net(x), theirs := plain(x))
     for logits in (ours, theirs):
         (logits * pull).sum().backward()
-    assert len(pool_launches) == tuned * 6
     learnt = ([p.grad.squeeze() for p in n.parameters() if p.requires_grad] for n in (net, plain))
     for grad, expected in zip(*learnt, strict=True):
         assert (grad - expected).norm() < 1e-8 * grad.norm()
@@ -158,7 +172,7 @@ def test_mains_net_has_its_values_and_gradients(recipe, file, size, tuned, pool_
 
 def test_it_has_the_recipes_numbers_each_with_a_reason_and_a_use(recipe, file, monkeypatch):
     monkeypatch.undo()
-    assert file.hyp.items() <= main.settings(recipe).items()
+    assert file.hyp.items() <= sc.settings(recipe).items()
     text = Path(file.__file__).read_text()
     assert re.findall(r'(?m)^    "(\w+)": .*,  # \S', text) == list(file.hyp)
     assert set(re.findall(r'hyp\["(\w+)"\]', text)) == file.hyp.keys()
@@ -167,10 +181,8 @@ def test_it_has_the_recipes_numbers_each_with_a_reason_and_a_use(recipe, file, m
 
 def test_a_new_net_has_mains_whitening_and_start(demo, recipe, file):
     file.hyp |= {"width": 32} | ({"whiten_images": 400} if file is fast else {})
-    h, images = main.settings(recipe, **file.hyp), demo.train_images[:1200]
-    scale, ours = main.Scale.of(images), main.SpeedyResNet(h)
-    ours.stem.fit_whitening(images, scale, h)
-    net = file.Net(scale(images))
+    data = demo._replace(train_images=demo[0][:1200], train_labels=demo[1][:1200])
+    ours, net = started(data, recipe, **file.hyp).net, file.Net(normalised(data.train_images))
     # An eigenvector's sign is arbitrary; this product does not depend on it.
     a, b = (whitening(each)[:12].flatten(1) for each in (net, ours))
     torch.testing.assert_close(a.T @ a, b.T @ b, atol=0.01, rtol=0.01)
@@ -180,6 +192,7 @@ def test_a_new_net_has_mains_whitening_and_start(demo, recipe, file):
 
 
 def test_every_crop_occurs_and_nothing_else(file):
+    file.hyp["translate"] = 2
     image = torch.randn(3, 32, 32)
     known = {key: crop for key, crop in pieces.crops(image, 2).items() if not key[2]}
     seen = file.crop(image.expand(300, -1, -1, -1))
@@ -194,12 +207,13 @@ def test_speedy_mirrors_half():
 
 
 def test_speedys_cutmix_pastes_a_whole_square_and_shares_the_label_by_area():
+    speedy.hyp["cutmix"] = 3
     flat = torch.arange(200.0).view(-1, 1, 1, 1).expand(-1, 3, 32, 32)
     pieces.check_cutmix(*speedy.cutmix(flat, F.one_hot(torch.arange(200) % 10).float()))
 
 
 def test_speedy_shows_each_image_once_an_epoch_with_its_label_cropped_and_mirrored():
-    speedy.hyp["epochs"] = 12
+    speedy.hyp |= {"epochs": 12, "cutmix_epochs": 1, "translate": 2}
     images = torch.randn(60, 3, 32, 32)
     known = {
         crop.numpy().tobytes(): (i, *key)
@@ -214,7 +228,8 @@ def test_speedy_shows_each_image_once_an_epoch_with_its_label_cropped_and_mirror
 
 
 def test_fast_shows_the_other_side_of_an_image_next_time(monkeypatch):
-    fast.hyp |= {"epochs": 4, "brightness": 0, "contrast": 0}
+    fast.hyp |= {"epochs": 4, "brightness": 0, "contrast": 0, "translate": 2}
+    fast.hyp |= {"full_epochs": 2, "sample_share": 0.5}
     images, labels = torch.randn(16, 3, 32, 32), torch.arange(16) % 10
     net = fast.Net(images)
     steps, sides = watch_fast(monkeypatch, net, labels), [[] for _ in images]
@@ -228,13 +243,15 @@ def test_fast_shows_the_other_side_of_an_image_next_time(monkeypatch):
 
 
 def test_fasts_jitter_is_brightness_and_then_contrast():
+    fast.hyp |= {"brightness": 0.14, "contrast": 0.13}
     plain = torch.randn(400, 3, 12, 12)
     pieces.check_jitter(fast.jitter(plain), plain)
 
 
-def test_fast_draws_hard_examples_as_main_does():
+def test_fast_draws_hard_examples_as_the_package_does():
+    fast.hyp |= {"full_epochs": 2, "sample_share": 0.5}
     error = torch.tensor([0, 0, 0.05, 0.1, 0.3, 1])
-    ours = torch.stack([main.hard_examples(error, 3, None) for _ in range(4000)])
+    ours = torch.stack([hard_examples(error, 3) for _ in range(4000)])
     theirs = torch.cat([fast.choose(error, 1, 6, epoch=2) for _ in range(4000)])
     assert all(len(set(draw)) == 3 for draw in theirs.tolist())
     assert (theirs.flatten().bincount() - ours.flatten().bincount()).abs().max() < 140
@@ -246,7 +263,7 @@ def test_fast_draws_hard_examples_as_main_does():
 
 def test_fp16_convolves_in_fp16_and_gives_the_gradients_of_fp32(tiny, file):
     file.hyp |= {"width": 8, "batch_size": 128, "epochs": 1}
-    images, grads = main.Scale.of(tiny.train_images)(tiny.train_images), []
+    images, grads = normalised(tiny.train_images), []
     start = file.Net(images)
     for file.HALF in (True, False):
         torch.manual_seed(0)
@@ -255,7 +272,7 @@ def test_fp16_convolves_in_fp16_and_gives_the_gradients_of_fp32(tiny, file):
         assert ("convolution_backward" in cores.largest) == file.HALF
         assert all(tensor.isfinite().all() for tensor in state(net))
         grads.append([p.grad for p in net.parameters() if p.requires_grad])
-    assert main._close(*grads, 0.15)
+    assert all_close(*grads, 0.15)
 
 
 def command(file, monkeypatch, *words):
@@ -271,7 +288,7 @@ def test_it_reads_either_version_in_a_folder_or_below_it(file, tmp_path, form):
         batch = pickle.loads(path.read_bytes())
         path.write_bytes(pickle.dumps({key.encode(): value for key, value in batch.items()}))
     for given in (folder, tmp_path):
-        for theirs, ours in zip(file.load_cifar10(given), main.load_data(folder), strict=False):
+        for theirs, ours in zip(file.load_cifar10(given), sc.load_data(folder), strict=False):
             assert theirs.equal(ours.to(theirs.dtype))
 
 
@@ -290,8 +307,7 @@ def test_bad_input_is_one_line(file, tmp_path, monkeypatch, capsys, fault):
 
 
 def test_with_no_folder_it_fetches_the_set_once(file, tmp_path, monkeypatch, capsys):
-    assert file.ARCHIVE == main._ZENODO.format("cifar-10-python.tar.gz")
-    assert file.MD5 == main.ARCHIVES["cifar-10-python.tar.gz"]
+    assert file.MD5 == SCRIPT.CIFAR10.tgz_md5
     write_cifar(tmp_path / "source/cifar-10-batches-py", *arrays(18), form="py2")
     archive = Path(shutil.make_archive(tmp_path / "served/set", "gztar", tmp_path / "source"))
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=archive.parent)

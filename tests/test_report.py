@@ -5,8 +5,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-import main
+import speedy_cifar as sc
 from lab import dynamics, report, sweep
+from speedy_cifar.runs.records import append_result
 from tests.helpers import train
 
 NASTY = ["<script>alert(1)</script>", r"$\frac{$", "猫 & dog", "a\x01b", *"efghij"]
@@ -43,7 +44,7 @@ def test_a_full_folder_where_user_text_stays_text(tiny, tmp_path):
 def test_each_recipe_is_held_to_its_own_target(tiny, tmp_path):
     for recipe in ("fast", "95"):
         for seed in range(2):
-            main.append_result(tmp_path / "results.jsonl", train(tiny, recipe, seed=seed)[1])
+            append_result(tmp_path / "results.jsonl", train(tiny, recipe, seed=seed)[1])
     html, plots = page(tmp_path)
     assert re.findall(r"of 2 passed (\d+)%", html) == ["94", "95"]
     assert "pass 94% or 95%?" in html and re.findall(r"(\d+)%", plots[0]) == ["94", "95"]
@@ -52,9 +53,9 @@ def test_each_recipe_is_held_to_its_own_target(tiny, tmp_path):
 def test_little_recorded_gives_a_short_page(tiny, tmp_path):
     assert "Nothing is recorded" in page(tmp_path)[0]
     net, record = train(tiny)
-    main.append_result(tmp_path / "results.jsonl", record)
+    append_result(tmp_path / "results.jsonl", record)
     assert len(page(tmp_path)[1]) == 2
-    main.save_checkpoint(tmp_path / "net.pt", net, record)
+    sc.save_checkpoint(tmp_path / "net.pt", net, record)
     (tmp_path / "ablate-1.json").write_text("{")
     html, plots = page(tmp_path)
     assert len(plots) == 3 and "ablate-1.json" in html

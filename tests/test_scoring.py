@@ -9,7 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import main
+import speedy_cifar as sc
+from speedy_cifar.command import main
+from speedy_cifar.runs.scoring import _calibration_error
 from tests.datasets import arrays, write_cifar, write_folders
 from tests.helpers import one_line, train
 
@@ -19,25 +21,25 @@ X, Y = arrays(30)
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("net") / "net.pt"
-    main.save_checkpoint(path, *train(arrays(60, seed=1)))
+    sc.save_checkpoint(path, *train(arrays(60, seed=1)))
     return path
 
 
 def logits_of(saved, x):
-    return main.predict(*main.load_checkpoint(saved), torch.tensor(x).permute(0, 3, 1, 2))
+    return sc.predict(*sc.load_checkpoint(saved), torch.tensor(x).permute(0, 3, 1, 2))
 
 
 def scores(saved, data, out):
-    assert main.main(["--load", str(saved), "--data", str(data), "--out", str(out)]) == 0
+    assert main(["--load", str(saved), "--data", str(data), "--out", str(out)]) == 0
     return [json.loads(line) for line in (out / "scores.jsonl").read_text().splitlines()]
 
 
 def test_calibration_error_by_hand():
     # Four answers at 90%, of which two are right; and one at 60%, which is.
     logits = torch.tensor([[math.log(9), 0]] * 4 + [[0, math.log(1.5)]])
-    error = main._calibration_error(logits, torch.tensor([0, 0, 1, 1, 1]))
+    error = _calibration_error(logits, torch.tensor([0, 0, 1, 1, 1]))
     assert error == pytest.approx(0.8 * 0.4 + 0.2 * 0.4)
-    assert main._calibration_error(logits[:1].repeat(10, 1), (torch.arange(10) > 8).long()) < 1e-6
+    assert _calibration_error(logits[:1].repeat(10, 1), (torch.arange(10) > 8).long()) < 1e-6
 
 
 def npz(root):
@@ -70,14 +72,14 @@ def test_a_set_with_only_a_test_split(saved, tmp_path, capsys, write):
     right = (logits.argmax(1) == labels).double()
     assert (line["format"], line["examples"], line["accuracy"]) == (1, 30, right.mean())
     assert line["loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-4)
-    error = main._calibration_error(logits, labels)
+    error = _calibration_error(logits, labels)
     assert line["calibration_error"] == pytest.approx(error, abs=1e-4)
     assert line["class_accuracies"] == [right[labels == c].mean() for c in range(10)]
     said = capsys.readouterr()
     assert f"calibration error {line['calibration_error']:.2%}" in said.out
     assert said.out.count(" of 3 ") == 10 and "probabilities too low" in said.err
     if write is not table:
-        assert main.main(["--data", str(root)]) == 2  # it cannot train
+        assert main(["--data", str(root)]) == 2  # it cannot train
 
 
 def test_a_set_of_one_class(saved, tmp_path):
@@ -102,17 +104,17 @@ def test_a_row_for_each_corruption(saved, tmp_path, capsys, packed):
 
 
 def test_predict_takes_folders_and_prints_names_as_text(saved, tmp_path, capsys):
-    net, record = main.load_checkpoint(saved)
+    net, record = sc.load_checkpoint(saved)
     names = [f"\x1b[31m{n}" for n in range(10)]
-    main.save_checkpoint(path := tmp_path / "net.pt", net, record | {"classes": names})
+    sc.save_checkpoint(path := tmp_path / "net.pt", net, record | {"classes": names})
     root = write_folders(tmp_path / "new", X[:3], [0, 0, 1], ["a\tb\n", "c"])
     (root / "notes.txt").write_text("no picture")
-    assert main.main(["--load", str(path), "--predict", str(root), f"{root}/c/2.png"]) == 0
+    assert main(["--load", str(path), "--predict", str(root), f"{root}/c/2.png"]) == 0
     rows = [line.split("\t") for line in capsys.readouterr().out.splitlines()]
     files = ["a\\tb\\n/0.png", "a\\tb\\n/1.png", "c/2.png", "c/2.png"]
     assert [row[0] for row in rows] == [f"{root}/{file}" for file in files]
     answers = logits_of(saved, X[[0, 1, 2, 2]]).argmax(1)
     assert [row[1] for row in rows] == [f"\\x1b[31m{n}" for n in answers]
     (tmp_path / "empty").mkdir()
-    assert main.main(["--load", str(path), "--predict", f"{tmp_path}/empty"]) == 2
+    assert main(["--load", str(path), "--predict", f"{tmp_path}/empty"]) == 2
     one_line(capsys, "no images")

@@ -1,12 +1,14 @@
 """Ids are rows of the set as it was given, and `indices` chooses among them."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
-import main
-from lab import cost
+import speedy_cifar as sc
+from speedy_cifar.data.arrays import make_data
 from tests.helpers import SMALL, Watch, train
 
 STILL = {"translate": 0, "mirror": False, "cutmix": 0}  # so that a batch shows the set's images
@@ -31,14 +33,14 @@ def test_every_id_names_the_callers_own_row(tiny, tmp_path, form, changes):
         return batch, targets
 
     def check(run):
-        torch.testing.assert_close(shown[-1], run.scale(images[run.batch.ids]))
+        torch.testing.assert_close(shown[-1], run.normalise(images[run.batch.ids]))
         trained.update(run.batch.ids.tolist())
 
     trained = set()
     net, record = train(given[form], augment=keep, callback=check, **STILL, **changes)
     own_test_set = form in ("Data", "four arrays") and not changes
     scored = (tiny.test_images if own_test_set else images)[record["scored_ids"]]
-    torch.testing.assert_close(main.predict(net, record, scored, "cpu"), record["logits"])
+    torch.testing.assert_close(sc.predict(net, record, scored, "cpu"), record["logits"])
     assert trained and (own_test_set or trained.isdisjoint(record["scored_ids"]))
 
 
@@ -58,18 +60,14 @@ def test_a_callback_sees_the_steps_logits_and_losses(tiny, recipe):
     assert record["logits"].equal(train(tiny, recipe, cutmix=0)[1]["logits"])
 
 
-def test_watching_waits_for_no_gpu_and_adds_nothing_to_the_step(recipe):
-    def operations(run):
+def test_watching_adds_only_the_lookup_of_the_ids_to_a_step(tiny, recipe):
+    def operations(**options):
         with Watch() as watch:
-            next(run.epoch())
-        return [func for func, *_ in watch.calls if not func.is_view]
+            train(tiny, recipe, **options)
+        return Counter(func for func, *_ in watch.calls if not func.is_view)
 
-    plain = cost.meta_run(main.settings(recipe))
-    usual = cost.meta_run(plain.h).net, plain.data, plain.h, plain.dtype
-    watched = main._HookedRun(*usual, own={}, callback=None, rows=torch.arange(50_000), scale=None)
-    watched.scale, watched.loader = plain.scale, main.Loader(plain.data, plain.h, plain.scale, None)
-    assert operations(watched) == operations(plain)
-    assert all(tensor.is_meta for tensor in (*watched.batch, watched.loss))
+    added = operations(callback=lambda run: run.batch) - operations()
+    assert added == {torch.ops.aten.index.Tensor: 8}
 
 
 @pytest.mark.parametrize("form", [list, np.array, torch.tensor, set, "mask"])
@@ -96,7 +94,7 @@ def test_leaving_rows_out_does_not_move_the_validation_split(tiny):
 
 @pytest.mark.parametrize("rows", [[0, 128], [-1, 3], [0.5, 1], [[0, 1]], [True] * 5, [], [3], 7])
 def test_bad_indices_are_one_line(tiny, rows):
-    with pytest.raises(main.BadInput, match="indices"):
+    with pytest.raises(sc.BadInput, match="indices"):
         train(tiny, indices=rows)
 
 
@@ -104,8 +102,8 @@ def test_bad_indices_are_one_line(tiny, rows):
 def test_copies_of_an_image_stay_on_one_side(tiny, unsplit):
     images = tiny.train_images.repeat(3, 1, 1, 1)
     labels = torch.cat([tiny.train_labels, tiny.train_labels, tiny.train_labels.roll(1)])
-    data = main.make_data(images, labels, *() if unsplit else tiny[2:4])
-    data, _ = main.select(data, main.settings(**SMALL, validation=0.0 if unsplit else 0.1))
+    data = make_data(images, labels, *() if unsplit else tiny[2:4])
+    data, _ = sc.select(data, sc.settings(**SMALL, validation=0.0 if unsplit else 0.1))
     kept, held = ({image.numpy().tobytes() for image in part} for part in data[:4:2])
     assert not kept & held and len(data.test_labels) == 3 * len(held)
     assert 10 <= len(held) <= 16

@@ -7,13 +7,17 @@ from unittest import mock
 import pytest
 from PIL import Image
 
-import main
-from lab import cost, figures, standings
+import speedy_cifar as sc
+from lab import standings
+from lab.shared import cost, figures
+from speedy_cifar.command import exit_status
+from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.runs.records import append_result
 from tests.helpers import one_line, train
 
 PAGE = f"""Text above.
 
-{standings.HEADING}
+{figures.HEADING}
 |---|---|---|---|---|
 | `fast --epochs 0.1` | ours | 71.25%, 2 runs | 0.001 | not yet measured |
 | a peer | theirs | about 94% | 0.36 | 3.83; compiled 3.09 |
@@ -23,8 +27,8 @@ PAGE = f"""Text above.
 
 
 def test_ours_stand_at_their_estimate_and_peers_at_their_best_time():
-    ours, peer = standings.standings(PAGE)
-    seconds = cost.estimate(main.settings("fast", epochs=0.1))
+    ours, peer = (row for _, row in standings._by_source(PAGE))
+    seconds = cost.estimate(sc.settings("fast", epochs=0.1))
     assert ours == ("fast --epochs 0.1", 71.25, pytest.approx(seconds), True)
     assert peer == ("a peer", 94, 3.09, False)
 
@@ -43,7 +47,7 @@ def test_the_file_of_figures_has_every_recipe_and_is_drawn(tmp_path, monkeypatch
     asked = []
     monkeypatch.setattr(cost, "estimate", lambda h: asked.append(h) or len(asked))
     standings.draw(["--out", str(tmp_path / "picture.png")])
-    assert all(main.settings(recipe) in asked for recipe in main.RECIPES)
+    assert all(sc.settings(recipe) in asked for recipe in RECIPES)
     assert Image.open(tmp_path / "picture.png").width > 600
 
 
@@ -67,13 +71,13 @@ def test_the_readme_has_the_table_of_the_figures_and_gets_it_again(clone):
 
 
 def test_a_cards_figures_reach_the_table_and_the_picture(clone, tiny, monkeypatch, capsys):
-    h, path = main.settings("fast"), clone / "figures.jsonl"
+    h, path = sc.settings("fast"), clone / "figures.jsonl"
     run = train(tiny)[1] | {"hyp": h, "device": "Card 9", "data_hash": figures._CIFAR10}
     unfit = {"device": "cpu"}, {"data_hash": "noise"}, {"hyp": h | {"graphs": False}}
-    main.append_result(path, {"format": 1, "part": "tests", "outcome": "done"})
+    append_result(path, {"format": 1, "part": "tests", "outcome": "done"})
     for changes in unfit:
-        main.append_result(path, run | changes)
-    assert main.exit_status(lambda: standings.draw(["--add", str(path)])) == 2
+        append_result(path, run | changes)
+    assert exit_status(lambda: standings.draw(["--add", str(path)])) == 2
     one_line(capsys, "no GPU run")
     for changes in (
         {"seed": 7, "train_seconds": 50.0, "source_hash": "older"},
@@ -82,7 +86,7 @@ def test_a_cards_figures_reach_the_table_and_the_picture(clone, tiny, monkeypatc
         {"train_seconds": 3.0, "hyp": h | {"fused": False}},
         {"train_seconds": 4.0, "compiled": True, "device": "An A100"},
     ):
-        main.append_result(path, run | changes)
+        append_result(path, run | changes)
     monkeypatch.setattr(standings, "picture", drawn := mock.Mock())
     for _ in range(2):
         standings.draw(["--add", str(path)])
@@ -98,4 +102,4 @@ def test_a_cards_figures_reach_the_table_and_the_picture(clone, tiny, monkeypatc
 
 @pytest.mark.cifar
 def test_the_table_knows_the_real_set(cifar):
-    assert main.identify(cifar, main.settings()).fingerprint == figures._CIFAR10
+    assert sc.identify(cifar, sc.settings()).fingerprint == figures._CIFAR10

@@ -4,21 +4,17 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from lab import stats
+from lab.shared import stats
 
 NOISE = 0.0013
 
 
 @pytest.mark.parametrize("runs", [3, 5, 10, 25])
-def test_false_alarms_and_coverage(runs):
-    a, b = np.random.default_rng(runs).normal(0.94, NOISE, (2, 200_000, runs))
-    low, high = stats.welch(a, b)
-    alarms = ((low > 0) | (high < 0)).mean()
-    low, high = stats.welch(a, b + 0.002)
-    covered = ((low < 0.002) & (high > 0.002)).mean()
-    print(f"{runs} runs: {alarms:.2%} false alarms, {covered:.2%} covered")
-    error = 2 * np.sqrt(0.05 * 0.95 / 200_000)  # of the simulation itself
-    assert 0.03 < alarms <= 0.05 + error and 0.95 - error <= covered < 0.97
+def test_the_paired_interval_covers_the_true_gap(runs):
+    rng = np.random.default_rng(runs)
+    a, b = rng.normal(0.94, NOISE, (200_000, runs)) + rng.normal(0, NOISE, (2, 200_000, runs))
+    low, high = stats.paired_interval(a, b + 0.002)
+    assert ((low < 0.002) & (high > 0.002)).mean() == pytest.approx(0.95, abs=0.002)
 
 
 @pytest.mark.parametrize("runs", [2, 3, 10])
@@ -61,9 +57,9 @@ def test_verdicts():
 
 @pytest.mark.parametrize("gap", [0.001, 0.002])
 def test_the_runs_asked_for_do_find_the_gap(gap):
-    runs = stats.runs_needed(gap, 2 * NOISE**2)
+    runs = stats.runs_needed(gap, 2 * NOISE**2, by_seed=True)
     a, b = np.random.default_rng(0).normal(0.94, NOISE, (2, 5000, runs))
-    assert 0.77 < (stats.welch(a, b + gap)[0] > 0).mean() < 0.87
+    assert 0.77 < (stats.paired_interval(a, b + gap)[0] > 0).mean() < 0.87
 
 
 @pytest.mark.slow

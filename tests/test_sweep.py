@@ -12,10 +12,14 @@ from types import SimpleNamespace
 import pytest
 import sqlalchemy as sql
 
-import main
-from lab import cost, report, seconds, sweep
-from lab.store import RUNS, Store
-from tests.helpers import ROOT, SOURCE, edited, one_line
+import speedy_cifar as sc
+from lab import report, sweep
+from lab.shared import cost, seconds
+from lab.shared.store import RUNS, Store
+from speedy_cifar.command import exit_status
+from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.scripts import script_of
+from tests.helpers import ROOT, SOURCE, one_line, written
 
 SET = "--set width=4 batch_size=32 epochs=1 validation=0.4".split()
 
@@ -29,7 +33,7 @@ def words(tiny_file, tmp_path):
 @pytest.fixture
 def ask(words, tmp_path):
     def ask(text):
-        assert main.exit_status(lambda: sweep.sweep(words(text))) == 0
+        assert exit_status(lambda: sweep.sweep(words(text))) == 0
         return json.loads(max(tmp_path.glob("*.json"), key=os.path.getmtime).read_text())
 
     return ask
@@ -48,12 +52,12 @@ def test_compare_runs_each_seed_once_and_on_validation(ask, trained):
     assert answer["difference"] == pytest.approx(gap / 3)
 
 
-def test_any_number_of_arms_each_paired_with_the_first(ask, monkeypatch, capsys, tmp_path):
+def test_any_number_of_arms_each_paired_with_the_first(ask, patch, capsys, tmp_path):
     def train(data, seed, epochs, **_):
         accuracy = 0.5 + seed / 10 + (epochs - 1) * (0.01 + seed % 2 / 10_000)
         return None, {"accuracy": accuracy, "flops": 1, "seed": seed}
 
-    monkeypatch.setattr(main, "train", train)
+    patch("train", train)
     answer = ask("compare --b epochs=2 --arm epochs=0.5 --arm epochs=1 --runs 3")
     better, worse, same = (pair["verdict"] for pair in answer["paired"])
     assert (better, worse) == ("better", "worse") and "identical" in same
@@ -63,26 +67,26 @@ def test_any_number_of_arms_each_paired_with_the_first(ask, monkeypatch, capsys,
     assert "Left out" not in (tmp_path / "report.html").read_text()
 
 
-GAIN = (
-    ('    "pnorm": False,', '    "gain": 1.0,\n    "pnorm": False,'),
-    ('self.logit_scale = h["logit_scale"]', 'self.logit_scale = h["gain"] * h["logit_scale"]'),
-)
+GAIN = """hyp["gain"] = 1.0
+class Run(Run):
+    def forward(self, net, images):
+        return self.h["gain"] * super().forward(net, images)"""
 
 
-def test_an_edited_copy_is_searched_and_ablated_and_its_text_is_kept(ask, tmp_path, trained):
-    (script := tmp_path / "mine.py").write_text(text := edited(SOURCE, *GAIN))
+def test_an_edited_copy_is_searched_and_ablated_and_its_text_is_kept(ask, tmp_path):
+    text = (script := written(tmp_path / "mine.py", more=GAIN)).read_text()
     shared = f"{' '.join(SET)} {script}"
     answer = ask(f"search --space gain=0.5:2 --trials 2 --finalists 1 {shared}")
-    gains = {record["hyp"]["gain"] for _, record in Store(tmp_path).items()}
+    gains = {record["hyp"]["gain"] for record in Store(tmp_path).records()}
     assert gains == {trial["settings"]["gain"] for trial in answer["trials"]}
-    script.write_text(text + "# edited again\n")
+    script.write_text(text + "EDITED_AGAIN = True\n")
     later = ask(f"ablate --tricks tta {shared} gain=2")
     kept = [(tmp_path / each["scripts"][str(script)]).read_text() for each in (answer, later)]
-    assert kept == [text, script.read_text()] and len(later["paired"]) == 1 and not trained
+    assert kept == [text, script.read_text()] and len(later["paired"]) == 1
 
 
 @pytest.mark.slow
-def test_an_edit_counts_or_is_said_not_to(ask, words, tmp_path, capsys):
+def test_an_edit_counts_or_is_said_not_to(ask, words, tmp_path, capsys, like_cifar):
     script, width = tmp_path / "mine.py", re.search(r'    "width": \d+,', SOURCE)[0]
     script.write_text(SOURCE)
     assert "identical" in ask(f"compare --b {script}")["paired"][0]["verdict"]
@@ -90,13 +94,11 @@ def test_an_edit_counts_or_is_said_not_to(ask, words, tmp_path, capsys):
     assert "changes width" in ask(f"compare --b {script} --set width=8 epochs=0.1")["notes"][0]
     stock, ours = ask(f"compare --b {script} --data demo --set epochs=0.03 tta=1")["sides"]
     assert ours["flops"] < stock["flops"] / 4
-    inverted = (
-        "images = [as_images(array, size, levels) for",
-        "images = [~as_images(array, size, levels) for",
-    )
-    script.write_text(edited(SOURCE, inverted))
+    inverted = """def load_cifar10(path, load=load_cifar10):
+    return (data := load(path))._replace(train_images=~data.train_images)"""
+    written(script, more=inverted)
     capsys.readouterr()
-    assert main.exit_status(lambda: sweep.sweep(words(f"compare --b {script}"))) == 2
+    assert exit_status(lambda: sweep.sweep(words(f"compare --b {script} --data {like_cifar}"))) == 2
     one_line(capsys, "reads the set otherwise")
 
 
@@ -106,15 +108,15 @@ def test_a_recipe_named_by_a_number_stays_a_name(ask, trained):
 
 
 def test_ablate_gives_accuracy_and_flops(ask, capsys):
-    answer = ask("ablate --tricks trim tta")
-    trim, tta = answer["tricks"]
-    assert trim["flops"] > answer["base"]["flops"] == tta["flops"]
+    answer = ask(f"ablate --tricks resizing tta {' '.join(SET)} start_scale=0.5")
+    resizing, tta = answer["tricks"]
+    assert resizing["flops"] > answer["base"]["flops"] == tta["flops"]
     assert "FLOPs it adds" in capsys.readouterr().out
 
 
 def test_every_trick_is_used_by_a_recipe_and_can_be_switched_off():
     for name, off in sweep.TRICKS.items():
-        changed = [main.settings(r, **off) != main.settings(r) for r in main.RECIPES]
+        changed = [sc.settings(r, **off) != sc.settings(r) for r in RECIPES]
         assert any(changed) or name == "p-norm", name
 
 
@@ -125,12 +127,12 @@ def test_exchange_runs_fractional_epochs(ask, trained):
     assert epochs == [0.5, 1.5, 4] * 2 and answer["grid"][::49] == pytest.approx([0.5, 4])
 
 
-def test_exchange_fits_each_score_to_its_own_epochs(ask, monkeypatch):
+def test_exchange_fits_each_score_to_its_own_epochs(ask, patch):
     def train(data, seed, epochs, **_):
         error = (0.1 + 0.4 / epochs) * (1.001 if seed else 0.999)
         return None, {"accuracy": 1 - error, "flops": 1, "seed": seed}
 
-    monkeypatch.setattr(main, "train", train)
+    patch("train", train)
     answer = ask("exchange --epochs 8 1 2 4 --target 0.8")
     assert answer["needed"] == pytest.approx(4, rel=0.02)
     for epochs, low, high in zip(answer["grid"], answer["low"], answer["high"], strict=True):
@@ -138,14 +140,14 @@ def test_exchange_fits_each_score_to_its_own_epochs(ask, monkeypatch):
 
 
 @pytest.mark.parametrize("how", ["--sampler tpe", "--sampler genetic --population 4 --front"])
-def test_a_search_climbs_past_divergence_and_reruns_its_finalists(ask, monkeypatch, how):
+def test_a_search_climbs_past_divergence_and_reruns_its_finalists(ask, patch, how):
     def hill(data, seed, momentum, width, **_):
         if momentum > 0.8:
-            raise main.Diverged("nan")
+            raise sc.Diverged("nan")
         accuracy = 0.9 - (momentum - 0.4) ** 2 + width / 1000 + seed % 3 / 10_000
         return None, {"accuracy": accuracy, "flops": width, "seed": seed}
 
-    monkeypatch.setattr(main, "train", hill)
+    patch("train", hill)
     answer = ask(f"search --space momentum=0:1 width=4,8 --trials 24 {how}")
     assert len(answer["trials"]) == 24 and any(t["values"] is None for t in answer["trials"])
     assert abs(answer["finalists"][0]["settings"]["momentum"] - 0.4) < 0.1
@@ -175,8 +177,8 @@ def test_a_front_of_seconds_is_estimated_on_a_cpu(ask, trained, capsys):
 def test_a_front_of_seconds_is_measured_on_a_gpu(ask, words, trained, monkeypatch, capsys):
     def on(card):  # only the choice of clock believes in it; the runs say that they were on "cpu"
         found = SimpleNamespace(type="cuda"), "fp16"
-        fake = {"choose_device": lambda *_: found, "prepare": lambda _: card}
-        monkeypatch.setattr(seconds, "main", SimpleNamespace(**vars(main) | fake))
+        monkeypatch.setattr(seconds, "choose_device", lambda *_: found)
+        monkeypatch.setattr(seconds, "prepare", lambda _: card)
 
     question = "search --space epochs=1,2 --trials 1 --front seconds"
     on("cpu")
@@ -188,12 +190,12 @@ def test_a_front_of_seconds_is_measured_on_a_gpu(ask, words, trained, monkeypatc
     for card, flag in (("another card", ""), ("cpu", "--compile")):
         on(card)
         capsys.readouterr()
-        assert main.exit_status(lambda flag=flag: sweep.sweep(words(f"{question} {flag}"))) == 2
+        assert exit_status(lambda flag=flag: sweep.sweep(words(f"{question} {flag}"))) == 2
         one_line(capsys, "timed on cpu without --compile; use a new --out")
 
 
-def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, monkeypatch):
-    calls, real = [], main.train
+def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, patch):
+    calls, real = [], sc.train
 
     def train(*args, **options):
         calls.append((options["seed"], options["lr"]))
@@ -201,9 +203,9 @@ def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, monkeypatc
             raise KeyboardInterrupt
         return real(*args, **options)
 
-    monkeypatch.setattr(main, "train", train)
+    patch("train", train)
     question = "search --space lr=1e-4:1e-2:log --trials 4 --finalists 1"
-    assert main.exit_status(lambda: sweep.sweep(words(question))) == 130
+    assert exit_status(lambda: sweep.sweep(words(question))) == 130
     ask(question)
     assert [seed for seed, _ in calls[:5]] == [0, 1, 2, 2, 3] and calls[2] == calls[3]
     assert len({lr for _, lr in calls[:5]}) == 4
@@ -211,44 +213,33 @@ def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, monkeypatc
 
 @pytest.mark.slow
 def test_an_edited_copy_is_a_side_with_its_own_settings_and_runs(ask, tmp_path, trained):
-    (script := tmp_path / "mine.py").write_text(edited(SOURCE, *GAIN))
+    script = written(tmp_path / "mine.py", more=GAIN)
     # Long enough to learn: nets that are all at chance score alike, whatever the edit.
     compare = f"compare --set width=8 batch_size=16 epochs=24 validation=0.4 --b {script}"
     stock, same = ask(compare)["sides"]
-    assert same["accuracies"] == stock["accuracies"] and len(trained) == 2
+    assert same["accuracies"] == stock["accuracies"] and len(trained) == 4
     answer = ask(f"{compare} gain=0")
-    assert max(answer["sides"][1]["accuracies"]) < min(stock["accuracies"]) and not answer["notes"]
-    script.write_text(script.read_text().replace('h["gain"]', "math.nan"))
+    assert max(answer["sides"][1]["accuracies"]) < min(stock["accuracies"])
+    script.write_text(script.read_text().replace('self.h["gain"]', "math.nan"))
     assert ask(compare)["sides"][1]["diverged"] == 2
-    assert len(trained) == 2 and len(list(tmp_path.glob("compare-*.json"))) == 3
+    assert len(trained) == 6 and len(list(tmp_path.glob("compare-*.json"))) == 3
 
 
 @pytest.mark.parametrize(
-    "question", ["compare --b epochs=2", "search --space epochs=1,2 --trials 4 --finalists 1"]
+    "question", ["compare --b epochs=2", "search --space epochs=1,2 --trials 2 --finalists 1"]
 )
-def test_after_an_edit_it_warns_first_and_reruns_only_divergences(
-    ask, monkeypatch, capsys, question
+def test_after_an_edit_of_main_every_run_is_made_again_and_the_old_ones_stay(
+    ask, trained, tmp_path, patch, question
 ):
-    def train(data, seed, epochs, **_):
-        calls.append((epochs, capsys.readouterr().err))
-        if epochs == 2 and main.source_hash() == "before":
-            raise main.Diverged("nan")
-        return None, {"accuracy": 0.5, "flops": 1, "seed": seed, "source_hash": main.source_hash()}
-
-    calls = []
-    monkeypatch.setattr(main, "train", train)
-    monkeypatch.setattr(main, "source_hash", lambda: "before")
     assert not ask(question)["notes"]
-    lost = [epochs for epochs, _ in calls if epochs == 2]
-    calls.clear()
+    count = len(trained)
     ask(question)
-    assert lost and not calls
-    monkeypatch.setattr(main, "source_hash", lambda: "after")
-    answer = ask(question)
-    assert [epochs for epochs, _ in calls if epochs != 2] == [] and len(calls) >= len(lost)
-    assert "edited" in calls[0][1] and "edited" in answer["notes"][0]
-    assert all(trial["values"] for trial in answer.get("trials", ()))
-    assert not any(side["diverged"] for side in answer.get("sides", ()))
+    assert len(trained) == count
+    edited_main = script_of(written(tmp_path / "main.py", more="EDITED = True"))
+    patch("_stock", lambda: edited_main)
+    assert "other code" in ask(question)["notes"][0]
+    assert len(trained) == len(Store(tmp_path).records()) > count
+    assert {record["source_hash"] for record in trained[count:]} == {edited_main.source_hash}
 
 
 def test_a_trial_that_raises_does_not_block_its_search(ask, capsys):
@@ -276,12 +267,12 @@ def test_a_trial_that_raises_does_not_block_its_search(ask, capsys):
     ],
 )
 def test_an_answer_is_replaced_only_by_a_fuller_one(
-    ask, tmp_path, monkeypatch, first, second, files
+    ask, tmp_path, monkeypatch, patch, first, second, files
 ):
     def train(data, seed, epochs, **_):
         return None, {"accuracy": 0.9 - 0.3 / epochs + seed % 5 / 1000, "flops": 1, "seed": seed}
 
-    monkeypatch.setattr(main, "train", train)
+    patch("train", train)
     monkeypatch.setattr(sweep.stats, "exchange_rate", lambda *_, **__: {"needed": None})
     for question in (first, second, second):
         ask(question)
@@ -294,7 +285,7 @@ def test_an_answer_is_replaced_only_by_a_fuller_one(
 def test_a_damaged_stored_run_is_one_line_and_is_made_again(ask, tmp_path, trained, capsys, damage):
     before = ask("compare --b tta=1")
     store = Store(tmp_path)
-    key = store.items()[0][0]
+    key = store.connection.execute(RUNS.select()).first().key
     store.connection.execute(RUNS.update().where(RUNS.c.key == key).values(record=damage))
     assert ask("compare --b tta=1") == before and len(trained) == 5
     assert capsys.readouterr().err.count("is not whole") == 1
@@ -311,7 +302,7 @@ def test_a_damaged_stored_run_is_one_line_and_is_made_again(ask, tmp_path, train
         ("search --space lr=0.1:1 --set validation=0", "test set"),
         ("compare --b validation=0", "different images"),
         ("compare --b nowhere.py", "nowhere.py"),
-        (f"compare --b {ROOT / 'lab/stats.py'}", "not a whole copy"),
+        (f"compare --b {ROOT / 'lab/shared/stats.py'}", "a copy of today's main.py"),
         ("compare --b tta=1 --runs 1000000", "at most"),
         (f"compare --b tta=1 --seed {'9' * 20}", "at most"),
         ("compare --b one.py two.py", "--arm two.py"),
@@ -324,7 +315,7 @@ def test_a_damaged_stored_run_is_one_line_and_is_made_again(ask, tmp_path, train
     ],
 )
 def test_bad_input_is_one_line(words, capsys, text, said):
-    assert main.exit_status(lambda: sweep.sweep(words(text))) == 2
+    assert exit_status(lambda: sweep.sweep(words(text))) == 2
     assert "secret" not in one_line(capsys, said)
 
 
@@ -344,17 +335,17 @@ def postgres():
 
 WORKER = """import os, sys, time
 sys.path.insert(0, {root!r})
-import main
-from lab import common, sweep
+from lab import sweep
+from lab.shared import common, runner
 
-def train(*args, real=main.train, **options):
+def train(*args, real=runner.train, **options):
     with open({log!r}, "a") as log:
         print(os.getpid(), options["seed"], file=log)
     while not os.path.exists({log!r} + ".go") and options["seed"] >= 2:
         time.sleep(0.05)
     return real(*args, **options)
 
-main.train = train
+runner.train = train
 common.run_command(sweep.sweep)
 """
 

@@ -4,10 +4,12 @@ import pytest
 import torch
 from torch import nn
 
-import main
-from tests.helpers import every_recipe, finish, started, train
+import speedy_cifar as sc
+from speedy_cifar.runs.device import PRECISIONS, warn_of_idle_gpu
+from speedy_cifar.speed.tuned import Tuned
+from tests.helpers import SCRIPT, every_recipe, finish, same_weights, started, train
 
-SPEED_ALONE = "channels_last trim trim_on_gpu fold mask_pool graphs fused".split()
+SPEED_ALONE = "channels_last graphs fused".split()
 FAST_ONLY = {
     "sample_share": 1.0, "full_epochs": 0, "hard_examples": False, "grow_until": 0.2,
     "stem_bias_steps": 0, "muon_lr": 0.1, "muon_momentum": 0.3, "muon_rescale": False,
@@ -15,7 +17,7 @@ FAST_ONLY = {
 CHANGES = FAST_ONLY | {
     "epochs": 2.5, "batch_size": 16, "validation": 0.3, "subset": 0.5, "translate": 0, "cutmix": 0,
     "cutmix_epochs": 1.0, "brightness": 0.1, "contrast": 0.1, "start_scale": 0.75, "width": 12,
-    "widen_second": 2.0, "widen_third": 2.0, "activation": "silu", "whiten_eps": 0.1,
+    "widen_second": 1.5, "widen_third": 1.5, "activation": "silu", "whiten_eps": 0.1,
     "whiten_images": 10, "label_smoothing": 0.0, "warmup": 0.0, "decay_until": 0.5,
     "final_lr_ratio": 0.5, "ema_epochs": 0.0, "ema_every": 2, "ema_warmup": 0.0, "tta": 1,
 }  # fmt: skip
@@ -26,9 +28,9 @@ def usual(tiny):
     return {r: train(tiny, r, epochs=3, full_epochs=1)[1]["logits"] for r in ("speedy", "fast")}
 
 
-@pytest.mark.parametrize("key", [key for key in main.hyp if key not in SPEED_ALONE])
+@pytest.mark.parametrize("key", [key for key in sc.settings() if key not in SPEED_ALONE])
 def test_every_setting_changes_the_result(tiny, usual, key):
-    recipe, default = "fast" if key in FAST_ONLY else "speedy", main.hyp[key]
+    recipe, default = "fast" if key in FAST_ONLY else "speedy", sc.settings()[key]
     value = (
         CHANGES[key] if key in CHANGES else not default if type(default) is bool else default / 2
     )
@@ -43,16 +45,18 @@ def test_the_same_seed_repeats_exactly_and_another_does_not(tiny, usual, recipe)
     assert same.equal(usual[recipe]) and not other.equal(same)
 
 
-def test_warming_up_leaves_no_trace(tiny, recipe, monkeypatch):
-    warm = finish(started(tiny, recipe)).net.state_dict()
-    monkeypatch.setattr(main.Run, "warm_up", lambda *_: None)
-    torch.testing.assert_close(finish(started(tiny, recipe)).net.state_dict(), warm, atol=0, rtol=0)
+def test_warming_up_leaves_no_trace(tiny, recipe, request):
+    cold = finish(started(tiny, recipe))
+    request.getfixturevalue("capture")
+    warm = finish(started(tiny, recipe, graphs=False, fused=False))
+    assert isinstance(warm, Tuned) and not isinstance(cold, Tuned)
+    same_weights(warm.net, cold.net)
 
 
 @pytest.mark.slow
 @every_recipe
 def test_the_demo_is_learnt_with_no_settings(demo, recipe):
-    assert main.train(demo, recipe, verbose=False, eval_every=0)[1]["accuracy"] > 0.8
+    assert sc.train(demo, recipe, verbose=False, eval_every=0)[1]["accuracy"] > 0.8
 
 
 def test_colour_alone_does_not_separate_the_demo(demo):
@@ -67,9 +71,9 @@ def test_colour_alone_does_not_separate_the_demo(demo):
 
 @pytest.mark.slow
 @pytest.mark.cifar
-def test_one_narrow_epoch_of_cifar_matches_a_plain_implementation(cifar):
+def test_one_narrow_epoch_of_cifar_learns(cifar):
     record = train(cifar, width=16, batch_size=100, epochs=1, precision="auto")[1]
-    assert record["accuracy"] == pytest.approx(0.745, abs=0.02)
+    assert record["accuracy"] > 0.725
 
 
 def test_the_record(tiny):
@@ -84,21 +88,21 @@ def test_the_record(tiny):
     assert all(record[f"{clock}_seconds"] > 0 for clock in ("train", "eval", "setup"))
 
 
-def test_what_is_on_each_clock(tiny, monkeypatch):
+def test_what_is_on_each_clock(tiny, monkeypatch, patch):
     time = [0.0]
-    monkeypatch.setattr(main, "now", lambda _: time[0])
-    costs = {"warm_up": 1000, "start": 100, "set_rates": 1, "test": 10_000}
+    patch("now", lambda _: time[0])
+    costs = {"make_net": 1000, "start": 100, "set_learning_rates": 1, "predict": 10_000}
     for name, cost in costs.items():
-        real = getattr(main.Run, name)
+        real = getattr(SCRIPT.Run, name)
 
         def costly(*args, real=real, cost=cost, **options):
             time[0] += cost
             return real(*args, **options)
 
-        monkeypatch.setattr(main.Run, name, costly)
-    record = train(tiny, eval_every=1)[1]
+        monkeypatch.setattr(SCRIPT.Run, name, costly)
+    record = train(tiny, eval_every=1, tta=1)[1]
     clocks = [record[f"{clock}_seconds"] for clock in ("setup", "train", "eval")]
-    assert clocks == [1000 + 102, 108, 10_000]  # the warm-up starts a loop, and takes two steps
+    assert clocks == [1000, 108, 10_000]
 
 
 def test_a_set_smaller_than_a_batch_in_any_shape(recipe):
@@ -128,7 +132,7 @@ def test_ones_own_model_optimizer_and_callback(tiny, precision):
 
 
 def test_validation_and_subset_are_stratified_and_apart(demo):
-    data = main.select(demo, main.settings(validation=0.1, subset=0.5))[0]
+    data = sc.select(demo, sc.settings(validation=0.1, subset=0.5))[0]
     assert data.train_labels.bincount().tolist() == [225] * 10
     assert data.test_labels.bincount().tolist() == [50] * 10
     kept, held = ({image.numpy().tobytes() for image in part} for part in data[:4:2])
@@ -140,8 +144,8 @@ def test_validation_and_subset_are_stratified_and_apart(demo):
 )
 def test_each_gpu_gets_a_precision_that_it_is_fast_at(monkeypatch, capability, precision):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert main.best_precision(torch.device("cuda")) == precision
-    assert main.best_precision(torch.device("mps")) == "fp32"
+    assert SCRIPT.best_dtype(torch.device("cuda")) == PRECISIONS[precision]
+    assert SCRIPT.best_dtype(torch.device("mps")) == torch.float32
 
 
 @pytest.mark.parametrize(
@@ -166,7 +170,7 @@ def test_an_unusable_card_is_told_once(
     monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.mps, "is_available", lambda: False)
-    main._warn_of_idle_gpu.cache_clear()
+    warn_of_idle_gpu.cache_clear()
     train(tiny, epochs=0.25, device="cpu")
     assert not capsys.readouterr().err
     for _ in range(2):

@@ -8,16 +8,21 @@ import pytest
 import torch
 from torch import nn
 
-import main
+import speedy_cifar as sc
 from lab import report
+from speedy_cifar.command import main
+from speedy_cifar.data.sets import Data
+from speedy_cifar.runs.records import append_result, read_results
 from tests.datasets import arrays, write_folders
-from tests.helpers import FLAGS, SOURCE, edited, imported, one_line, train
+from tests.helpers import FLAGS, SCRIPT, one_line, train, written
 
-RELU = ('self.activation = getattr(F, h["activation"])', "self.activation = F.relu")
+MINE = """class Group(Group):
+    def forward(self, x):
+        return super().forward(x).relu()"""
 
 
-def command(data, *more, script=main):
-    return script.main(["--data", str(data), *FLAGS, *map(str, more)])
+def command(data, *more, script=None):
+    return main(["--data", str(data), *FLAGS, *map(str, more)], script)
 
 
 def test_a_run_that_blew_up_says_so_and_returns(tiny, capsys):
@@ -41,26 +46,28 @@ def test_a_run_that_learnt_nothing_says_so_and_one_that_learnt_does_not(demo, ca
 
 @pytest.fixture
 def hacked(tmp_path):
-    return imported(tmp_path / "hacked.py", edited(SOURCE, RELU))
+    return written(tmp_path / "hacked.py", more=MINE)
 
 
-def test_resuming_after_an_edit_warns_first_and_reruns_nothing(tiny_file, tmp_path, hacked, capsys):
-    assert command(tiny_file, "--runs", 2, "--out", tmp_path, script=hacked) == 0
+def test_resuming_counts_only_runs_of_the_same_code(tiny_file, tmp_path, hacked, capsys):
+    words = tiny_file, "--runs", 2, "--out", tmp_path, "--resume"
+    assert command(*words, script=hacked) == 0
     before = (tmp_path / "results.jsonl").read_bytes()
     capsys.readouterr()
-    assert command(tiny_file, "--runs", 2, "--out", tmp_path, "--resume") == 0
+    assert command(*words) == 0
     said = capsys.readouterr()
-    assert "edited" in said.err and "edited" in said.out.splitlines()[-1]
-    assert (tmp_path / "results.jsonl").read_bytes() == before
-    assert command(tiny_file, "--runs", 2, "--out", tmp_path, "--resume", script=hacked) == 0
-    assert "edited" not in "".join(capsys.readouterr())
+    assert "0 of 2 runs" in said.out and "other code" in said.err
+    hacked.write_text(hacked.read_text() + "# A comment changes no run.\n")
+    assert command(*words, script=hacked) == 0 and "2 of 2 runs" in capsys.readouterr().out
+    after = (tmp_path / "results.jsonl").read_bytes()
+    assert after.startswith(before) and len(after.splitlines()) == 4
 
 
 def test_an_edited_scripts_checkpoint_warns_in_the_stock_one(tiny, tmp_path, hacked, capsys):
-    hacked.save_checkpoint(path := tmp_path / "net.pt", *train(tiny, script=hacked))
-    hacked.load_checkpoint(path)
+    sc.save_checkpoint(path := tmp_path / "net.pt", *train(tiny, script=hacked))
+    sc.load_checkpoint(path, script=hacked)
     assert not capsys.readouterr().err
-    main.load_checkpoint(path)
+    sc.load_checkpoint(path, script=SCRIPT)
     assert "edited script" in capsys.readouterr().err
 
 
@@ -75,12 +82,12 @@ def test_the_report_pools_only_like_with_like_and_each_seed_once(tiny, tmp_path)
         {"hyp": record["hyp"] | {"epochs": 2.00001}},
     ]
     for changes in ({}, {}, {}, {"seed": 1}, *others):
-        main.append_result(tmp_path / "results.jsonl", record | changes)
-    groups = report.pooled(main.read_results(tmp_path / "results.jsonl"))
+        append_result(tmp_path / "results.jsonl", record | changes)
+    groups = report.pooled(read_results(tmp_path / "results.jsonl"))
     assert [len(runs) for runs in groups.values()].count(1) == len(others) == len(groups) - 1
     report.report([str(tmp_path)])
     page = (tmp_path / "report.html").read_text()
-    assert page.count("2 runs: mean") == 1 and "2 left out" in page and "was edited" in page
+    assert page.count("2 runs: mean") == 1 and "2 left out" in page and "different code" in page
 
 
 def test_the_same_bytes_in_another_shape_or_with_other_classes_are_other_data(tmp_path):
@@ -88,20 +95,20 @@ def test_the_same_bytes_in_another_shape_or_with_other_classes_are_other_data(tm
     for extra in ({}, {}, {"x": x.reshape(40, 9, 16, 3)}, {"classes": ["cat", "dog"]}):
         np.savez(tmp_path / "set.npz", **{"x": x, "y": y} | extra)
         assert command(tmp_path / "set.npz", "--out", tmp_path, "--resume") == 0
-    assert len(main.read_results(tmp_path / "results.jsonl")) == 3
+    assert len(read_results(tmp_path / "results.jsonl")) == 3
 
 
 def test_on_other_data_a_checkpoint_scores_all_of_it_and_says_so(tmp_path, capsys):
     x, y = arrays(41, (12, 12, 3), 2)
     folder, load = write_folders(tmp_path / "set", x[:40], y[:40]), ["--load", f"{tmp_path}/net.pt"]
-    assert command(folder, "--save", load[1]) == main.main([*load, "--data", str(folder)]) == 0
+    assert command(folder, "--save", load[1]) == main([*load, "--data", str(folder)]) == 0
     said = capsys.readouterr()
     assert "on 4 test images" in said.out and "training images" not in said.err
-    assert main.main([*load, "--data", str(write_folders(tmp_path / "more", x, y))]) == 0
+    assert main([*load, "--data", str(write_folders(tmp_path / "more", x, y))]) == 0
     said = capsys.readouterr()
     assert "on 41 images" in said.out and "may hold training images" in said.err
     np.savez(tmp_path / "split.npz", x=x[:30], y=y[:30], x_test=x[30:], y_test=y[30:])
-    assert main.main([*load, "--data", str(tmp_path / "split.npz")]) == 0
+    assert main([*load, "--data", str(tmp_path / "split.npz")]) == 0
     said = capsys.readouterr()
     assert "on 11 test images" in said.out and "may hold training images" in said.err
 
@@ -110,9 +117,9 @@ def test_a_net_trained_with_validation_is_scored_on_both(tiny_file, tmp_path, ca
     path = tmp_path / "net.pt"
     assert command(tiny_file, "--recipe", recipe, "--validation", 0.5, "--save", path) == 0
     capsys.readouterr()
-    assert main.main(["--load", str(path), "--data", tiny_file]) == 0
+    assert main(["--load", str(path), "--data", tiny_file]) == 0
     validation, test = re.findall("Accuracy .*", capsys.readouterr().out)
-    record = main.load_checkpoint(path)[1]
+    record = sc.load_checkpoint(path)[1]
     assert f"{record['accuracy']:.2%} on {record['test_examples']} validation" in validation
     assert "on 40 test images" in test
 
@@ -142,24 +149,24 @@ def damaged(record):
 def test_no_damaged_result_line_gives_a_traceback(tiny_file, tmp_path, capsys):
     assert command(tiny_file, "--out", tmp_path) == 0
     results = tmp_path / "results.jsonl"
-    (record,) = main.read_results(results)
+    (record,) = read_results(results)
     results.write_text("".join(json.dumps(line) + "\n" for line in [*damaged(record), [], 3]))
     assert command(tiny_file, "--out", tmp_path, "--resume", "--runs", 2) == 0
-    whole = main.read_results(results, runs_only=True)
+    whole = read_results(results, runs_only=True)
     report.runs_section(whole[::7])
     report.pooled(whole)
     said = capsys.readouterr().err
     assert "it lacks 'seed'" in said and "its 'accuracy' is of the wrong type" in said
 
 
-def test_no_damaged_checkpoint_gives_a_traceback(tiny, tmp_path, monkeypatch):
+def test_no_damaged_checkpoint_gives_a_traceback(tiny, tmp_path, monkeypatch, patch):
     net, record = train(tiny, width=2, tta=1)
     whole = {"format": 1, "weights": net.state_dict(), "record": record}
-    few = main.Data(*(tensor[:4] for tensor in tiny[:4]), tiny.classes, "few")
-    monkeypatch.setattr(main, "load_data", lambda *_: few)
+    few = Data(*(tensor[:4] for tensor in tiny[:4]), tiny.classes, "few")
+    patch("load_data", lambda *_: few)
     torch.save(whole, path := tmp_path / "net.pt")
     statuses = set()
     for saved in (*damaged(whole), *(whole | {"record": r} for r in damaged(record)), [1]):
         monkeypatch.setattr(torch, "load", lambda *_, saved=saved, **__: saved)
-        statuses.add(main.main(["--load", str(path)]))
+        statuses.add(main(["--load", str(path)]))
     assert statuses == {0, 2}

@@ -4,8 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-import main
+import speedy_cifar as sc
 from lab import winograd
+from speedy_cifar.data.arrays import make_data
+from tests.helpers import all_close
 
 
 def values_and_gradients(x, weight, **form):
@@ -36,7 +38,7 @@ def test_it_equals_the_direct_sum_in_fp64(calls, side, kernel, padding, for_x):
         ours = values_and_gradients(x, weight, padding=padding)
     exact = values_and_gradients(x.double(), weight.double(), padding=padding)
     assert len(calls) == 2
-    assert main._close(ours, exact, 1e-4)
+    assert all_close(ours, exact, 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -56,15 +58,15 @@ def test_other_forms_are_left_to_pytorch(calls, size, form):
     with winograd.Winograd():
         ours = values_and_gradients(x, weight, **form)
     assert not calls
-    assert main._close(ours, values_and_gradients(x, weight, **form), 0)
+    assert all_close(ours, values_and_gradients(x, weight, **form), 0)
 
 
 def test_a_run_learns_the_same_and_counts_the_same_flops(calls):
-    data = main.make_data(torch.rand(64, 3, 12, 12), torch.arange(64) % 2)
+    data = make_data(torch.rand(64, 3, 12, 12), torch.arange(64) % 2)
     how = dict(width=8, epochs=1, batch_size=32, warmup=0.0, device="cpu", precision="fp32")
-    _, plain = main.train(data, verbose=False, **how)
+    _, plain = sc.train(data, verbose=False, **how)
     with winograd.Winograd():
-        _, ours = main.train(data, verbose=False, **how)
+        _, ours = sc.train(data, verbose=False, **how)
     assert calls
     assert ours["flops"] == plain["flops"]
     assert ours["test_loss"] == pytest.approx(plain["test_loss"], rel=1e-3)

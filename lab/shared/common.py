@@ -33,7 +33,7 @@ def lab_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        sys.exit(f'error: {error.name} is missing; install the lab with: pip install ".[lab]"')
+        sys.exit(f'error: {error.name} is missing; in a clone, run: pip install -e ".[lab]"')
 
 
 def add_run_options(parser: argparse.ArgumentParser, scripts: bool = False) -> None:

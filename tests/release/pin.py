@@ -1,14 +1,9 @@
-"""Write down what a release offers and stores, for tests/test_release.py to hold later code to.
+"""Write down what a release stores, for tests/test_release.py to hold later code to.
 
 python tests/release/pin.py CHECKOUT_OF_THE_RELEASE tests/release/COMMIT
 """
 
 import contextlib
-import importlib
-import inspect
-import io
-import json
-import re
 import shutil
 import sqlite3
 import sys
@@ -32,18 +27,6 @@ MORE_QUESTIONS = [
 ]
 COLLECTION = [*WHERE, "--runs", "2", "--corrupt", "0.25", *SET]
 PRUNING = [*COLLECTION, "--pruned-runs", "2"]
-COMMANDS = {
-    "main.main": [[]],
-    "lab.bench.bench": [[]],
-    "lab.collect.collect": [[]],
-    "lab.core.core": [[]],
-    "lab.dynamics.record_run": [[]],
-    "lab.estimate.estimate": [[]],
-    "lab.gpu.gpu": [[]],
-    "lab.prune.prune": [[]],
-    "lab.standings.draw": [[]],
-    "lab.sweep.sweep": [["compare"], ["ablate"], ["exchange"], ["search"]],
-}
 
 
 def write_set(path):
@@ -53,71 +36,22 @@ def write_set(path):
     np.savez(path, x_train=x[:48], y_train=y[:48], x_test=x[48:], y_test=y[48:])
 
 
-def parameters(function):
-    """Each as `kind name` or `kind name=default`."""
-
-    def shown(default):
-        """Without the path of a module, or the address of a function."""
-        return re.sub(r" (from '.*'|at 0x\w+)>", ">", repr(default))
-
-    found = inspect.signature(function).parameters.values()
-    return [
-        f"{p.kind.name} {p.name}" + f"={shown(p.default)}" * (p.default is not p.empty)
-        for p in found
-    ]
-
-
-def interface(module):
-    """The parameters of each public function, class and method; null for a constant or property."""
-    found, source = dict.fromkeys(getattr(module, "__all__", ())), inspect.getsource(module)
-    for name, value in vars(module).items():
-        if name.startswith("_"):
-            continue
-        if getattr(value, "__module__", None) != module.__name__ or not callable(value):
-            if re.search(rf"(?m)^(\w+, )*{name}(, \w+)*(: .*)? = ", source):
-                found[name] = None
-        elif not inspect.isclass(value):
-            found[name] = parameters(value)
-        else:
-            found[name] = None if issubclass(value, Exception) else parameters(value)
-            for method in (method for method in vars(value) if not method.startswith("_")):
-                if inspect.isfunction(function := getattr(value, method)):
-                    found[f"{name}.{method}"] = parameters(function)
-                elif isinstance(function, property):
-                    found[f"{name}.{method}"] = None
-    return found
-
-
-def flags(command, words):
-    module, _, function = command.rpartition(".")
-    text = io.TextIOWrapper(io.BytesIO(), "utf-8")
-    with contextlib.redirect_stdout(text), contextlib.suppress(SystemExit):
-        getattr(importlib.import_module(module), function)([*words, "--help"])
-    text.seek(0)
-    return re.findall(r"(?m)^  (--[\w-]+)", text.read())
-
-
-def offered(checkout):
-    """For each module, its interface."""
-    files = [*checkout.glob("lab/[a-z]*.py"), *checkout.glob("speedy_formats/[a-z]*.py")]
-    modules = ["main", "speedy_formats", *sorted(f"{f.parent.name}.{f.stem}" for f in files)]
-    return {name: interface(importlib.import_module(name)) for name in modules}
-
-
 def store_everything():
     """Run each command that stores anything, in the current folder."""
-    import main
-    from lab import dynamics, gpu, prune, sweep
+    from lab import collect, dynamics, gpu, prune, sweep
+    from speedy_cifar.command import main
+    from speedy_cifar.recipes.numbers import RECIPES
 
     write_set("set.npz")
     dynamics.record_run([*WHERE, *SET, "ema_every=4"])
     Path("results.jsonl").unlink()
-    for recipe in main.RECIPES:
-        assert not main.main([*WHERE, *FLAGS, "--recipe", recipe, "--save", f"{recipe}.pt"])
+    for recipe in RECIPES:
+        assert not main([*WHERE, *FLAGS, "--recipe", recipe, "--save", f"{recipe}.pt"])
+        assert not main([*WHERE, "--load", f"{recipe}.pt"])
     for question in QUESTIONS + MORE_QUESTIONS:
         sweep.sweep([*question.split(), *WHERE, *SET])
     prune.prune(PRUNING)
-    prune.collect.collect(COLLECTION)
+    collect.collect(COLLECTION)
     gpu.gpu([*WHERE, *SET, "--only", "fast eager", "--runs", "1"])
     with contextlib.closing(sqlite3.connect("study.db")) as study:
         Path("study.sql").write_text("\n".join(study.iterdump()) + "\n")  # a tenth of the size
@@ -126,9 +60,6 @@ def store_everything():
 def pin(checkout, out):
     sys.path.insert(0, str(checkout))
     out.mkdir(exist_ok=True)
-    options = {" ".join([c, *w]): flags(c, w) for c, forms in COMMANDS.items() for w in forms}
-    for name, content in (("interface", offered(checkout)), ("flags", options)):
-        (out / f"{name}.json").write_text(json.dumps(content, indent=1) + "\n")
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         store_everything()
         scratch = shutil.ignore_patterns(".*", "*.lock", "*.db")

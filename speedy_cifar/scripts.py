@@ -80,6 +80,8 @@ class Script:
         _LOADED[self.source_hash] = self
 
     def __getattr__(self, name: str) -> Any:
+        if name not in self.names:
+            raise AttributeError(f"the script has no {name}")
         return self.names[name]
 
 

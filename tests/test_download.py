@@ -17,13 +17,13 @@ from tests.datasets import arrays, write_cifar
 from tests.helpers import SCRIPT
 
 X, Y = arrays()
+ONE_DOWNLOAD = 2  # requests: torchvision first looks for a redirection
 either_loader = pytest.mark.parametrize("load", [SCRIPT.load_cifar10, sc.load_data])
 
 
 class Handler(http.server.SimpleHTTPRequestHandler):
     def log_request(self, *_):
-        if self.command == "GET":
-            self.server.asked.append(self.path)
+        self.server.asked.append(self.path)
 
 
 @pytest.fixture
@@ -63,7 +63,7 @@ def md5_of(path):
 def test_it_downloads_once_and_then_uses_its_cache(server, load):
     for _ in range(2):
         assert (load().train_images.permute(0, 2, 3, 1).cpu().numpy() == X[:25]).all()
-    assert server.asked == [f"/{CIFAR10.filename}"]
+    assert server.asked == [f"/{CIFAR10.filename}"] * ONE_DOWNLOAD
 
 
 @either_loader
@@ -100,7 +100,7 @@ def test_cifar100_is_downloaded_or_found_unless_a_path_has_that_name(server):
     shutil.rmtree("cache")
     shutil.copytree("100", "data")
     assert len(sc.load_data("cifar100").classes) == 100
-    assert server.asked == [f"/{CIFAR100.filename}"]
+    assert server.asked == [f"/{CIFAR100.filename}"] * ONE_DOWNLOAD
     write_cifar(Path("cifar100"), X, Y)
     assert len(sc.load_data("cifar100").classes) == 10
 
@@ -108,4 +108,4 @@ def test_cifar100_is_downloaded_or_found_unless_a_path_has_that_name(server):
 def test_several_workers_download_once(server):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda _: len(sc.load_data().train_labels), range(3))) == [25] * 3
-    assert len(server.asked) == 1
+    assert len(server.asked) == ONE_DOWNLOAD

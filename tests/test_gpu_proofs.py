@@ -49,7 +49,7 @@ def test_no_step_waits_for_the_gpu_or_mixes_devices_or_types(recipe, fused):
             assert set(floats) == {torch.float16}, name
         elif "softmax" in name:
             assert set(floats) == {torch.float32}
-        elif name not in ("copy_", "div"):  # these two cast as they write
+        elif name not in ("copy_", "div", "sub_"):  # in Muon, these cast as they write
             assert len(set(floats)) <= 1, name
 
 
@@ -74,7 +74,10 @@ def maps_of(run):
 @every_recipe
 def test_every_map_stays_channels_last(tiny, recipe):
     maps = maps_of(started(tiny, recipe, torch.bfloat16, full_epochs=1))
-    assert len(maps) > 100 and all(cost.channels_last(t) for _, t in maps)
+    others = [(name, t.shape[2]) for name, t in maps if not cost.channels_last(t)]
+    # The global maximum sends its gradient back channels-first, as far as the next convolution.
+    assert all(side <= 3 and "backward" in name and "conv" not in name for name, side in others)
+    assert len(maps) > 100
 
 
 def test_with_channels_last_off_no_convolution_or_batchnorm_gets_it(tiny, recipe):

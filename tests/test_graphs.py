@@ -104,7 +104,12 @@ def test_a_wrong_replay_is_not_trusted(tiny, capture, monkeypatch, capsys, repla
 
 
 def test_a_failed_capture_is_mended_and_the_run_is_the_plain_one(tiny, capture, patch):
-    capture.side_effect = [pretend.Graph(), pretend.Graph(), RuntimeError("it was invalidated")]
+    def the_third_fails(graph, **_):
+        if capture.call_count == 3:
+            raise RuntimeError("the capture was invalidated")
+        return graph
+
+    capture.side_effect = the_third_fails
     patch("_mend_failed_capture", mend := mock.Mock())
     record = train(tiny, "fast", fused=False, **BRIEF)[1]
     assert mend.call_count == 1 and not record["graphed"] and "invalidated" in record["notes"][0]

@@ -116,8 +116,8 @@ def test_a_failed_capture_is_mended_and_the_run_is_the_plain_one(tiny, capture, 
     assert record["logits"].equal(train(tiny, "fast", **PLAIN | BRIEF)[1]["logits"])
 
 
-# Each is the body of `Group.forward`, after `y = super().forward(x)`. The callback adds one to
-# `STEP`, to `KNOBS["step"]` and to each group's `step`.
+# Each is the body of `Group.forward`, after `y = super().forward(x)`. The callback puts
+# the step's number in `STEP` and `KNOBS`.
 FROZEN = {
     "random": "return y * random.uniform(0.5, 1.5)",
     "NumPy's random": "return y * np.random.uniform(0.5, 1.5)",
@@ -153,7 +153,7 @@ class Group(Group):
             script.SEEN.clear()
             capsys.readouterr()
         script.names["STEP"] = script.KNOBS["step"] = run.step
-        for group in run.net.groups:
+        for group in run.net.groups if kind == "a callback's attribute" else ():
             group.step = run.step
 
     def outcome(**options):

@@ -10,6 +10,7 @@ Measured: not yet.
     python main.py --width 32 --runs 5    # every key of `hyp` is a flag
 
 In a notebook, paste the file, and then call `run = speedrun(load_cifar10(), epochs=5)`.
+The layers start at `Stem`, and the training loop is `Run.epoch`.
 
 This is the recipe of hlb-CIFAR10 v0.5.0 (tysam-code), which descends from David Page's
 cifar10-fast. It is ordinary SGD, for only 605 steps. Three things make those enough:
@@ -17,8 +18,6 @@ cifar10-fast. It is ordinary SGD, for only 605 steps. Three things make those en
 1. The first layer whitens the pixels, so that every pattern in them is learnt equally fast.
 2. The learning rate makes one cycle, up to a high peak and down again.
 3. The net keeps restarting from a running average of itself, which cancels that rate's noise.
-
-The layers start at `Stem`, and the training loop is `Run.epoch`.
 """
 
 import ast
@@ -356,6 +355,7 @@ def speedrun(data: Data, seed: int = 0, **changes: Any) -> Run:
     """Train once, with `changes` to `hyp`, and print a row for each epoch."""
     h = hyp | changes
     check_settings(h)
+    print("Set by you:", {key: value for key, value in h.items() if value != hyp[key]} or "nothing")
     torch.manual_seed(seed)
     kind = workbench.tuned(Run) if workbench and data.train_images.is_cuda else Run
     run = kind(data, h, best_dtype(data.train_images.device))

@@ -16,7 +16,7 @@ from lab.shared import common, cost, peers, timing
 from speedy_cifar.command import Parser
 from speedy_cifar.data.load import load_data
 from speedy_cifar.data.sets import Data
-from speedy_cifar.messages import say
+from speedy_cifar.messages import escaped, say
 from speedy_cifar.recipes.numbers import RECIPES
 from speedy_cifar.recipes.settings import settings
 from speedy_cifar.runs.device import choose_device, prepare
@@ -100,7 +100,7 @@ def bench(argv: Sequence[str] | None = None) -> None:
     if not args.rounds:
         return
     data = load_data(args.data, args.image_size, labels=args.labels)
-    print(f"\n{data.name} | {prepare(device)} | {precision} | torch {torch.__version__}")
+    print(f"\n{escaped(data.name)} | {prepare(device)} | {precision} | torch {torch.__version__}")
     if args.compile:
         paths |= {(recipe, "compiled"): paths[recipe, "tuned"] for recipe in args.recipes}
     on_device, runs = data.to(device), {}

@@ -16,10 +16,11 @@ from speedy_cifar.command import Parser
 from speedy_cifar.data.load import load_data
 from speedy_cifar.data.selection import identify
 from speedy_cifar.messages import say
+from speedy_cifar.recipes.settings import refuse_idle, settings
 from speedy_cifar.recipes.start import stems_of
 from speedy_cifar.runs.pieces import Watched
 from speedy_cifar.runs.records import append_result, digest, identity
-from speedy_cifar.runs.train import train
+from speedy_cifar.runs.train import describe, train
 
 MOST_CLASSES = 2000  # of a confusion matrix, which grows as their square
 
@@ -105,11 +106,11 @@ class Dynamics:
         }
 
 
-def confusion(labels: Tensor, answers: Tensor, classes: int) -> list[list[int]] | None:
+def confusion(labels: Tensor, record: dict[str, Any], classes: int) -> list[list[int]] | None:
     if classes > MOST_CLASSES:
         say(f"The confusion matrix is left out, as there are over {MOST_CLASSES:,} classes.")
         return None
-    pairs = labels * classes + answers
+    pairs = labels * classes + record["logits"].argmax(1)
     return pairs.bincount(minlength=classes**2).view(classes, classes).tolist()
 
 
@@ -119,18 +120,21 @@ def record_run(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("runs/study"), metavar="DIR")
     args = parser.parse_args(argv)
     changes, dynamics = common.parse_settings(args.set), Dynamics()
+    refuse_idle(changes, [settings(**changes)])
     args.out.mkdir(parents=True, exist_ok=True)
     data = load_data(args.data, args.image_size, labels=args.labels)
     how = {key: getattr(args, key) for key in ("seed", "device", "precision", "compile")}
-    net, record = train(data, callback=dynamics, return_logits=True, **how, **changes)
+    net, record = train(
+        data, callback=dynamics, return_logits=len(data.classes) <= MOST_CLASSES, **how, **changes
+    )
     append_result(args.out / "results.jsonl", record)
     images = identify(data, record["hyp"])
     labels = images.data.test_labels
     content = {
-        "setting": f"{data.name}, {common.describe(changes)}, seed {args.seed}",
+        "setting": f"{data.name}, {describe(changes)}, seed {args.seed}",
         "samples": dynamics.samples,
         "classes": data.classes,
-        "confusion": confusion(labels, record["logits"].argmax(1), len(data.classes)),
+        "confusion": confusion(labels, record, len(data.classes)),
         "filters": stems_of(net)[0].filters.tolist(),
     }
     run = identity(record["source_hash"], images.id, record["hyp"], record["precision"], args.seed)

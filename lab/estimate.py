@@ -50,7 +50,7 @@ def print_errors() -> None:
 def estimate(argv: Sequence[str] | None = None) -> None:
     parser = Parser(description=__doc__)
     add = parser.add_argument
-    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="keys of hyp, or recipe=NAME")
+    add("--set", **common.ADDS_UP, metavar="KEY=VALUE", help="keys of hyp, or recipe=NAME")
     changes = common.parse_settings(parser.parse_args(argv).set)
     recipes = [changes.pop("recipe")] if "recipe" in changes else list(RECIPES)
     print_recipes(recipes, changes)

@@ -25,7 +25,7 @@ from speedy_cifar.command import Parser
 from speedy_cifar.data.arrays import make_data
 from speedy_cifar.data.load import load_data
 from speedy_cifar.data.sets import Data
-from speedy_cifar.messages import BadInput, say
+from speedy_cifar.messages import BadInput, escaped, say
 from speedy_cifar.recipes.numbers import RECIPES
 from speedy_cifar.recipes.settings import settings
 from speedy_cifar.runs.battery import check_writable
@@ -178,7 +178,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--device", default="cuda", help="as for main.py")
     add("--precision", default="auto", choices=["auto", *PRECISIONS])
     add("--recipes", nargs="+", choices=RECIPES, default=timing.USUAL_RECIPES)
-    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help="keys of hyp")
+    add("--set", **common.ADDS_UP, metavar="KEY=VALUE", help="keys of hyp")
     add("--seed", type=common.at_least(0, common.LAST_SEED), default=0, help="the first seed")
     add("--runs", type=common.at_least(1), default=3, help="whole runs of each")
     add("--only", nargs="+", metavar="WORD", help="only the parts whose names have one of these")
@@ -200,7 +200,7 @@ def gpu(argv: Sequence[str] | None = None) -> None:
     earlier, started = len(read_results(figures)), time.time()
     data = _load(args.data)
     loading = time.time() - started
-    heading = f"{data.name} | {prepare(device)} | {precision} | torch {torch.__version__}"
+    heading = f"{escaped(data.name)} | {prepare(device)} | {precision} | torch {torch.__version__}"
     deadline = time.monotonic() + args.seconds
     with tempfile.TemporaryDirectory() as folder:
         torch.save(tuple(data), data_file := Path(folder, "data.pt"))

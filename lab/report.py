@@ -14,11 +14,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common
 from speedy_cifar.command import Parser
-from speedy_cifar.messages import BadInput, blame, say
+from speedy_cifar.messages import BadInput, Refusal, blame, say
 from speedy_cifar.recipes.numbers import RECIPES
 from speedy_cifar.recipes.settings import defaults, stored_settings
 from speedy_cifar.runs.checkpoints import read_checkpoint, write_whole
-from speedy_cifar.runs.records import digest, read_results, summary
+from speedy_cifar.runs.records import digest, read_results, summary, target
+from speedy_cifar.runs.train import describe
 
 with common.lab_extra():
     import matplotlib
@@ -80,7 +81,7 @@ def setting_of(record: dict[str, Any]) -> str:
     stored = record.get("hyp", usual)
     h = stored_settings(stored) | stored  # None stays None: that setting was not used
     changed = {key: value for key, value in h.items() if value not in (usual.get(key), None)}
-    what = [record.get("data"), recipe, common.describe(changed), record.get("precision")]
+    what = [record.get("data"), recipe, describe(changed), record.get("precision")]
     own = [f"{piece}={name}" for piece, name in record.get("own", {}).items()]
     if record.get("custom") and not own:
         own = ["own model or optimizer"]
@@ -103,8 +104,9 @@ def circumstances(record: dict[str, Any]) -> dict[str, str]:
 def pooled(records: list[dict[str, Any]]) -> plots.Groups:
     """Runs that differ only by seed, each seed once. A name says what sets its runs apart."""
     alike: dict[str, list[dict[str, Any]]] = {}
-    for record in records:
-        alike.setdefault(setting_of(record), []).append(record)
+    for number, record in enumerate(records, 1):
+        alone = f", run {number}" if record.get("custom") else ""  # its code is not known
+        alike.setdefault(setting_of(record) + alone, []).append(record)
     groups: dict[str, dict[Any, dict[str, Any]]] = {}
     for setting, runs in alike.items():
         facts = [circumstances(run) for run in runs]
@@ -126,17 +128,17 @@ def runs_section(records: list[dict[str, Any]]) -> str:
     for number, (setting, runs) in enumerate(by_setting.items(), 1):
         scores = [run["accuracy"] for run in runs]
         groups[f"#{number}"] = runs
-        recipe = runs[0].get("recipe", "speedy")
-        verdict = summary(scores, recipe) if len(scores) > 1 else f"1 run: {scores[0]:.2%}"
+        verdict = summary(scores, target(runs[0])) if scores[1:] else f"1 run: {scores[0]:.2%}"
         rows.append([f"#{number}", setting, verdict])
     accuracy = plots.learning_curves(groups, "accuracy_no_tta", "accuracy without TTA (%)", 100)
     loss = plots.learning_curves(groups, "train_loss", "smoothed training loss")
-    targets = " or ".join(f"{target:.0%}" for target in plots.targets(groups))
+    aims = " or ".join(f"{aim:.0%}" for aim in plots.targets(groups))
+    question = f"Do the runs pass {aims}?" if aims else "How far apart are the runs?"
     return section(
         "Runs",
         text,
         table(rows),
-        picture(f"Do the runs pass {targets}?", plots.accuracies(groups)),
+        picture(question, plots.accuracies(groups)),
         picture("How fast does accuracy rise?", accuracy),
         picture("Is the loss still falling?", loss),
     )
@@ -153,7 +155,7 @@ def file_section(path: Path) -> str:
         return section("Checkpoint", path.name, filters_picture(stems[0].tolist())) if stems else ""
     answer = json.loads(path.read_bytes())
     if answer["format"] > common.FORMAT:
-        raise ValueError("it is in a newer format; update speedy-cifar")
+        raise Refusal("it is in a newer format; update speedy-cifar")
     if (kind := answer["kind"]) == "dynamics":
         counts = answer["confusion"]  # None with very many classes
         matrix = plots.confusion(counts, answer["classes"]) if counts else None

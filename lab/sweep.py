@@ -1,6 +1,7 @@
 """Answers that allow for noise: compare, ablate, exchange and search. See docs/lab.md."""
 
 import argparse
+import itertools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,8 +11,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common
 from speedy_cifar.command import Parser
-from speedy_cifar.messages import BadInput, Diverged, say
-from speedy_cifar.runs.records import digest, target
+from speedy_cifar.messages import BadInput, Diverged, escaped
+from speedy_cifar.recipes.numbers import TARGETS
+from speedy_cifar.runs.records import digest
+from speedy_cifar.runs.train import describe
 from speedy_cifar.scripts import Hyp
 
 with common.lab_extra():
@@ -79,25 +82,29 @@ def arms_of(args: argparse.Namespace) -> list[list[str]]:
 
 def compare(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     first, *others = arms = [parse_side(arm, runner.arm({})[0]) for arm in arms_of(args)]
+    runner.refuse_idle(arms)
     for side in arms:
-        runner.note_lost_edits(side)
+        runner.refuse_lost_edits(side)
         if runner.scored_images(side) != runner.scored_images(first):
             way_out = "give validation to both, with --set"
             if runner.arm(side)[2] != runner.arm(first)[2]:
                 way_out = "a script reads the set otherwise, so change only what a run does with it"
             raise BadInput(f"the two sides would be scored on different images; {way_out}")
+    for a, b in itertools.combinations(arms, 2):
+        if runner.key(a, 0) == runner.key(b, 0):
+            problem = (
+                f"the arms '{describe(a)}' and '{describe(b)}' have the same code and settings"
+            )
+            raise BadInput(f"{problem}; change one, or leave it out")
     sides = measure(runner, args, arms)
     answer = {"sides": sides, **versus(*sides[:2])}
     pairs = [by_seed(sides[0], side, len(others)) for side in sides[1:]]
-    for side, pair in zip(others, pairs, strict=True):
-        if runner.key(side, 0) == runner.key(first, 0):
-            verdict = "the two are identical, in code and settings"
-            pair.update(difference=0.0, low=0.0, high=0.0, verdict=verdict)
     return answer | ({"paired": pairs} if len(pairs) > 1 or "low" in pairs[0] else {})
 
 
 def ablate(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     h = runner.hyp({})
+    runner.refuse_idle([{}])
     switches = {name: next(iter(off.items())) for name, off in TRICKS.items()}
     on = [name for name, (key, off) in switches.items() if h.get(key, off) != off]
     if idle := [name for name in args.tricks or () if name not in on]:
@@ -114,9 +121,10 @@ def ablate(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
 def exchange(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     if len(set(args.epochs)) < 3:
         raise BadInput("--epochs needs three different values or more, to fit a curve")
+    runner.refuse_idle([{}])
     points = measure(runner, args, [{"epochs": epochs} for epochs in sorted(set(args.epochs))])
     if lost := [point["settings"] for point in points if point["diverged"]]:
-        raise Diverged(f"runs with {common.describe(lost[0])} diverged; --set a lower rate")
+        raise Diverged(f"runs with {describe(lost[0])} diverged; --set a lower rate")
     epochs = [point["settings"]["epochs"] for point in points for _ in point["accuracies"]]
     scores = [score for point in points for score in point["accuracies"]]
     goal = {"target": args.target, "pass_rate": args.pass_rate}
@@ -144,17 +152,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     add = command(compare, "Are the other settings better than the first?")
     side = "KEY=VALUE|FILE.py"  # the file is an edited copy of main.py
-    add("--a", nargs="+", default=[], metavar=side, help="the first; by default, as --set")
-    add("--b", nargs="+", default=[], metavar=side, help="the second")
+    add("--a", **common.ADDS_UP, metavar=side, help="the first; by default, as --set")
+    add("--b", **common.ADDS_UP, metavar=side, help="the second")
     add("--arm", nargs="+", action="append", metavar=side, help="one more; give it for each")
     add = command(ablate, "What is each trick worth?")
     add("--tricks", nargs="+", metavar="NAME", help="by default, all that are on")
     add = command(exchange, "What does an epoch buy?")
     add("--epochs", nargs="+", type=float, required=True)
-    add("--target", type=share, default=target("speedy"), help="the accuracy wanted")
+    add("--target", type=share, default=TARGETS["speedy"], help="the accuracy wanted")
     add("--pass-rate", type=share, default=0.95, help="the share of runs that should reach it")
     add = command(search, "Which values are best?")
-    add("--space", nargs="+", required=True, metavar="KEY=RANGE", help="LOW:HIGH[:log] or A,B,C")
+    ranges = "LOW:HIGH[:log] or A,B,C"
+    add("--space", **common.ADDS_UP, required=True, metavar="KEY=RANGE", help=ranges)
     add("--trials", type=trials, default=50)
     add("--sampler", choices=["tpe", "genetic"], default="tpe")
     add("--population", type=common.at_least(2), default=10, help="of the genetic sampler")
@@ -164,8 +173,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.command == "compare" and not (args.b or args.arm):
         parser.error("compare needs --b")
-    if list(sys.argv if argv is None else argv).count("--b") > 1:
-        say("Only the last --b counts; give further settings as --arm.")
     return args
 
 
@@ -192,14 +199,16 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     parse_space(args.space, shared)
     with database_errors():
         runner = Runner(args, base)
-        runner.note_lost_edits(base)
+        runner.refuse_lost_edits(base)
         answer = args.function(runner, args)
         ours = {runner.arm({"script": path})[0].source_hash for path in (None, *runner.kept)}
         if any(record.get("source_hash") not in ours for record in runner.store.records()):
             runner.note("This study also has runs of other code. They stay, but do not count.")
     answer |= {"scripts": runner.kept} if runner.kept else {}
     rows, conclusion = tables.TABLES[args.command](answer)
-    setting = f"{runner.data.name}, {common.describe(base)}, {runner.precision}, {args.runs} seeds"
+    setting = escaped(
+        f"{runner.data.name}, {describe(base)}, {runner.precision}, {args.runs} seeds"
+    )
     path = save(runner, args, {"setting": setting, **answer, "notes": runner.notes})
     kept = [f"{script} is kept as {args.out / name}" for script, name in runner.kept.items()]
     print(setting, common.as_text(rows), conclusion, *runner.notes, *kept, sep="\n")

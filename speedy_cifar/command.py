@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from speedy_cifar.messages import BadInput, Diverged, escaped, say
 from speedy_cifar.recipes import numbers
 from speedy_cifar.recipes.numbers import RECIPES
-from speedy_cifar.recipes.settings import defaults, flag, settings
+from speedy_cifar.recipes.settings import defaults, flag, refuse_idle, settings
 from speedy_cifar.runs.battery import battery
 from speedy_cifar.runs.device import PRECISIONS, choose_device
 from speedy_cifar.runs.scoring import use_checkpoint
@@ -46,6 +46,20 @@ def read_setting(text: str, default: Any) -> Any:
         with contextlib.suppress(ValueError, SyntaxError):
             return reader(text)
     return text
+
+
+def _conflicts(given: list[str], overrides: Hyp) -> list[str]:
+    """All of them at once, so that one correction is enough."""
+    of_training = "resume", "save", "start_from"
+    excluded = {"load": [*of_training, *overrides], "predict": ["out"], "resume": ["start_from"]}
+    needed = {"resume": "out", "predict": "load"}
+    found = [
+        f"{flag(a)} needs {flag(b)}" for a, b in needed.items() if a in given and b not in given
+    ]
+    for key, others in excluded.items():
+        if key in given and (clashing := [flag(other) for other in others if other in given]):
+            found.append(f"{flag(key)} does not go with {', '.join(clashing)}")
+    return found
 
 
 def parse(argv: Sequence[str], script: Script) -> tuple[argparse.Namespace, Hyp]:
@@ -86,20 +100,16 @@ def parse(argv: Sequence[str], script: Script) -> tuple[argparse.Namespace, Hyp]
             add(flag(key), type=read, metavar=type(value).__name__.upper(), help=text)
     args = parser.parse_args(argv)
     overrides = {key: getattr(args, key) for key in hyp if getattr(args, key) is not None}
-    settings(args.recipe, script, **overrides)
+    h = settings(args.recipe, script, **overrides)
     choose_device(args.device, args.precision, script)
     for key, least in (("runs", 1), ("seed", 0), ("eval_every", 0)):
         if not least <= getattr(args, key) < 2**32:
             parser.error(f"{flag(key)} must be from {least} to {2**32 - 1}")
-    for key, needed in (("resume", "out"), ("predict", "load")):
-        if getattr(args, key) and not getattr(args, needed):
-            parser.error(f"{flag(key)} needs {flag(needed)}")
-    if args.load and (overrides or args.save or args.resume or args.start_from):
-        parser.error("--load takes no settings, --save or --resume; to train on, use --start-from")
-    if args.predict and args.out:
-        parser.error("--predict takes no --out; redirect what it prints")
-    if args.resume and args.start_from:
-        parser.error("--resume cannot tell one checkpoint from another; leave it out")
+    given = [key for key, value in vars(args).items() if value != parser.get_default(key)]
+    if conflicts := _conflicts(given, overrides):
+        parser.error("; ".join(conflicts))
+    if not args.start_from:  # a checkpoint brings settings of its own
+        refuse_idle(overrides, [h])
     return args, overrides
 
 

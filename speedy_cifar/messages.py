@@ -22,11 +22,11 @@ class Refusal(ValueError):
 
 
 @contextlib.contextmanager
-def blame(path: object) -> Iterator[None]:
+def blame(path: object, way_out: str = "it seems damaged, so get a good copy") -> Iterator[None]:
     """Parsers fail in many ways on a damaged file. Turn them all into one line that names it."""
     try:
         yield
-    except BadInput:
+    except (BadInput, MemoryError):
         raise
     except ModuleNotFoundError as error:
         package = str(error.name).partition(".")[0]
@@ -34,7 +34,9 @@ def blame(path: object) -> Iterator[None]:
     except Refusal as error:
         raise BadInput(f"cannot use {path}: {error}") from error
     except Exception as error:
-        raise BadInput(f"cannot use {path}: {brief(error)}; mend or replace it") from error
+        if isinstance(error, OSError) and error.filename:  # the system's complaint, not a parser's
+            way_out = "check the path and its permissions"
+        raise BadInput(f"cannot use {path}: {brief(error)}; {way_out}") from error
 
 
 def brief(error: BaseException) -> str:

@@ -5,11 +5,14 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import inspect
 import json
 import linecache
+import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 from urllib.request import url2pathname
 
@@ -73,11 +76,46 @@ class Script:
         if missing := [name for name in _NEEDED if name not in names]:
             way_out = "make your edit in a copy of today's main.py"
             raise BadInput(f"{names.get('__file__')} has no {missing[0]}; {way_out}")
-        file = names["best_dtype"].__code__.co_filename
-        linecache.checkcache(file)
-        self.text = "".join(linecache.getlines(file))  # a notebook's cell is found there too
-        self.source_hash = hashlib.sha256(_syntax(self.text) + _training_code()).hexdigest()[:16]
-        _LOADED[self.source_hash] = self
+        self.file = names["best_dtype"].__code__.co_filename
+        linecache.checkcache(self.file)
+        self.text = "".join(linecache.getlines(self.file))  # a notebook's cell is found there too
+        self._syntax = _syntax(self.text)
+        self._defined = re.findall(r"(?m)^(?:def|class) (\w+)", self.text) + ["ACTIVATIONS"]
+
+    @property
+    def source_hash(self) -> str:
+        """Of its text, of whatever has been defined again since, and of our code that trains."""
+        code = self._syntax + "\n".join(self._live_code()).encode() + _training_code()
+        _LOADED[found := hashlib.sha256(code).hexdigest()[:16]] = self
+        return found
+
+    def _live_code(self) -> Iterator[str]:
+        """What its names stand for now, and what the code of later cells reads."""
+        pending, met = [self.names.get(name) for name in self._defined], set()
+        for value in pending:
+            if isinstance(value, int | float | str | None):
+                yield repr(value)
+                continue
+            if id(value) in met:
+                continue
+            met.add(id(value))
+            value = inspect.unwrap(value) if inspect.isroutine(value) else value
+            yield getattr(value, "__qualname__", type(value).__name__)
+            if isinstance(value, dict):
+                pending += value.values()
+            elif inspect.isclass(value) and value.__module__ == self.names["__name__"]:
+                members = (
+                    v for k, v in vars(value).items() if k[0] != "_" or inspect.isfunction(v)
+                )
+                pending += [*value.__bases__, *members]
+            elif getattr(value, "__globals__", None) is self.names:
+                if value.__code__.co_filename != self.file:
+                    pending += [value.__code__, value.__defaults__ or ()]
+            elif isinstance(value, CodeType):
+                yield value.co_code.hex() + repr(value.co_names)
+                pending += [*value.co_consts, *map(self.names.get, value.co_names)]
+            elif isinstance(value, tuple | list):
+                pending += value
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.names:
@@ -107,7 +145,7 @@ def script_of(given: Any = None) -> Script:
         return given or _stock()
     if isinstance(given, ModuleType | dict):
         return Script(given if isinstance(given, dict) else vars(given))
-    with blame(f"the script {given}"):
+    with blame(f"the script {given}", "correct it"):
         return _executed(Path(given).resolve(), Path(given).read_bytes())
 
 

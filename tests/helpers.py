@@ -18,8 +18,8 @@ from speedy_cifar.speed.tuned import Tuned
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = importlib.import_module("speedy_cifar.stock")  # main.py, as the package has loaded it
 SOURCE = (ROOT / "main.py").read_text()
-SMALL = {"width": 8, "batch_size": 32, "epochs": 2}
-FLAGS = "--width 8 --batch-size 32 --epochs 2 --device cpu --precision fp32".split()
+SMALL = {"width": 8, "batch_size": 32, "epochs": 2, "mirror": True}
+FLAGS = "--width 8 --batch-size 32 --epochs 2 --mirror --device cpu --precision fp32".split()
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 

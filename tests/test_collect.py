@@ -1,6 +1,7 @@
 import contextlib
 import csv
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -166,3 +167,9 @@ def test_the_suspects_are_named_by_their_files(tmp_path, split):
     shown = {"=1+1": "'=1+1", names[1]: names[1]}
     for row in rows:
         assert row["label"] == shown[Path(row["path"]).parent.name] != row["rival"]
+
+
+def test_a_names_control_characters_are_not_printed(words, tiny_file, tmp_path, capsys):
+    collect.collect([*words, "--data", str(shutil.copy(tiny_file, tmp_path / "a\x1b[2J\nb.npz"))])
+    said = "".join(capsys.readouterr())
+    assert r"a\x1b[2J\nb.npz" in said and "\x1b" not in said

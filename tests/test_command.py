@@ -13,9 +13,16 @@ from PIL import Image
 from scipy import stats
 
 import speedy_cifar as sc
+from lab.shared import tables
 from speedy_cifar.command import main
 from speedy_cifar.recipes.settings import flag
-from speedy_cifar.runs.records import _student_quantile, append_result, read_results
+from speedy_cifar.runs.records import (
+    CIFAR10_HASH,
+    _student_quantile,
+    append_result,
+    read_results,
+    target,
+)
 from tests.helpers import FLAGS, ROOT, SCRIPT, every_recipe, one_line, train
 
 
@@ -88,7 +95,7 @@ def test_a_step_that_cannot_fit_is_not_started(command, capsys, patch):
 @every_recipe
 def test_a_seed_is_the_same_alone_or_in_a_battery(command, capsys, tmp_path, recipe):
     assert command("--recipe", recipe, "--runs", 3, "--seed", 4, "--out", tmp_path) == 0
-    assert f"0 of 3 passed {95 if recipe == '95' else 94}%" in capsys.readouterr().out
+    assert "3 runs: mean" in (said := capsys.readouterr().out) and "passed" not in said
     assert command("--recipe", recipe, "--seed", 5, "--out", tmp_path) == 0
     losses = [record["test_loss"] for record in read_results(tmp_path / "results.jsonl")]
     assert seeds(tmp_path) == [4, 5, 6, 5] and losses[1] == losses[3] != losses[0]
@@ -99,14 +106,33 @@ def test_the_summary_agrees_with_scipy(n):
     scores = np.random.default_rng(0).normal(0.94, 0.0013, n)
     low, high = stats.t.interval(0.95, n - 1, scores.mean(), stats.sem(scores))
     expected = f"{low:.2%} to {high:.2%}; {(scores >= 0.94).sum()} of {n} passed"
-    assert expected in sc.summary(scores.tolist())
+    assert expected in sc.summary(scores.tolist(), 0.94)
     assert _student_quantile(n - 1) == pytest.approx(stats.t.ppf(0.975, n - 1))
 
 
-def test_passes_are_counted_against_the_recipes_own_target():
-    scores = [0.9399, 0.94, 0.9499, 0.95]
-    assert sc.summary(scores, "fast").endswith("3 of 4 passed 94%")
-    assert sc.summary(scores, "95").endswith("1 of 4 passed 95%")
+def test_passes_are_counted_against_the_recipes_own_target_and_only_on_cifar10():
+    def last_words(recipe, data_hash=CIFAR10_HASH):
+        aim = target({"recipe": recipe, "data_hash": data_hash})
+        return sc.summary([0.9399, 0.94, 0.9499, 0.95], aim).rpartition("; ")[2]
+
+    assert [last_words("fast"), last_words("95")] == ["3 of 4 passed 94%", "1 of 4 passed 95%"]
+    assert "passed" not in last_words("fast", CIFAR10_HASH[:16] + "of a validation set")
+
+
+def test_runs_that_tie_get_no_interval():
+    assert sc.summary([0.5] * 3) == "3 runs: mean 50.00%, all alike, so no interval"
+    assert tables.accuracy({"accuracies": [0.5] * 3, "diverged": 0}) == "50.00% (all runs tie)"
+
+
+def test_all_conflicting_flags_are_named_at_once(capsys):
+    assert main("--load a.pt --epochs 3 --save b.pt --predict c.png --out d --lr 1".split()) == 2
+    one_line(capsys, "--epochs", "--lr", "--save", "--predict does not go with --out")
+
+
+def test_a_key_that_has_no_effect_is_refused(command, capsys):
+    assert command("--muon-lr", 0.1) == 2
+    one_line(capsys, "muon_lr has no effect")
+    assert command("--muon-lr", 0.1, "--recipe", "fast") == 0
 
 
 @pytest.mark.slow

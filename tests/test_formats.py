@@ -394,3 +394,42 @@ def test_torchvisions_dataset_brings_its_class_names(tmp_path):
 def test_what_is_no_dataset_of_pairs_is_one_line(data):
     with pytest.raises(sc.BadInput, match="Dataset"):
         sc.train(data)
+
+
+@pytest.mark.parametrize("kind", ["link", "virtual"])
+def test_an_hdf5_array_that_is_in_another_file_is_named_as_the_cause(tmp_path, kind):
+    with h5py.File(path := tmp_path / "set.h5", "w") as file:
+        file["labels"] = Y
+        if kind == "link":
+            file["images"] = h5py.ExternalLink("other.h5", "/images")
+        else:  # this would be read as zeros
+            layout = h5py.VirtualLayout(X.shape, X.dtype)
+            layout[:] = h5py.VirtualSource("other.h5", "images", X.shape)
+            file.create_virtual_dataset("images", layout)
+    with pytest.raises(sc.BadInput, match="'images' is an external link.*copy that array"):
+        sc.load_data(path)
+
+
+@pytest.mark.parametrize("form", ["demo", "arrays", "folders", "dataset"])
+def test_a_size_that_cannot_fit_is_refused_before_any_image_is_converted(tmp_path, patch, form):
+    sets = {"demo": "demo", "folders": write_folders(tmp_path, X, Y)}
+    sets["dataset"] = Pairs(slice(50), Image.fromarray)
+    patch("ram", lambda: 2**27)
+    for reader in ("rescaled", "_headers"):
+        patch(reader, lambda *_: pytest.fail("it was read"))
+    with pytest.raises(sc.BadInput, match="smaller --image-size"):
+        if form == "arrays":
+            make_data(X, Y, request=Request((1024, 1024)))
+        sc.load_data(sets[form], 1024)
+
+
+def test_advice_suits_the_error(tmp_path):
+    np.savez(tmp_path / "one.npz", x=X, y=0 * Y)
+    (tmp_path / "cut.pt").write_bytes(b"PK")
+    for action, name, advice in (
+        (sc.load_data, "one.npz", "add another$"),
+        (sc.load_checkpoint, "absent.pt", "check the path"),
+        (sc.load_checkpoint, "cut.pt", "get a good copy$"),
+    ):
+        with pytest.raises(sc.BadInput, match=advice):
+            action(tmp_path / name)

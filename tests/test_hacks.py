@@ -169,7 +169,8 @@ def test_grey_saved_as_rgb_is_learnt_as_grey_is(request, source):
     grey, scores = images.float().mean(1, keepdim=True).byte(), []
     for x in (grey, grey.expand(-1, 3, -1, -1)):
         data = x[:1500], labels[:1500], x[1500:], labels[1500:]
-        scores.append(train(data, "fast", width=16, batch_size=50, epochs=3)[1]["accuracy"])
+        runs = [train(data, "fast", width=16, batch_size=50, epochs=3, seed=s) for s in range(3)]
+        scores.append(np.mean([record["accuracy"] for _, record in runs]))  # seeds differ by 0.05
     assert scores[1] > scores[0] - 0.05 > 0.35
 
 

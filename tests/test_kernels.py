@@ -43,7 +43,8 @@ def test_they_build_for_a100_and_h100_and_move_maps_16_bytes_at_a_time(recipe, a
     for kernel in kernels:
         assert kernel.asm["cubin"] and "atom." not in kernel.asm["ptx"]
         moves = Counter(re.findall(r"(ld|st)\.global(\S*)", kernel.asm["ptx"]))
-        assert moves["ld", ".v4.b32"] or kernel.name == "finish_statistics"
+        way = "st" if kernel.name == "_stem_kernel" else "ld"  # the stem's large map is its output
+        assert moves[way, ".v4.b32"] or kernel.name == "finish_statistics"
         narrow = [move for move in moves if re.search("8$|16$", move[1])]
         # A pixel of the stem's input has six bytes, so its patches are gathered.
         assert narrow == [("ld", ".b16")] * (kernel.name == "_stem_kernel")

@@ -71,18 +71,8 @@ LAYOUTS = {  # layout: classes, images to train on and to score, and what is sai
         3,
         "not the level below",
     ),
-    split("constraints", 3) + split("contest", 3): (
-        ["constraints", "contest"],
-        10,
-        2,
-        "each holds a, b",
-    ),
-    "cat/train:3 cat/test:3 dog/train:3 dog/test:3": (
-        ["cat", "dog"],
-        10,
-        2,
-        "each holds test, train",
-    ),
+    "constraints:3 contest:3": (["constraints", "contest"], 4, 2, HELD_OUT),
+    "cat/train:3 cat/test:2 dog/train:3 dog/test:2": (["cat", "dog"], 6, 4, None),
     split("train/x", 2) + split("train/y", 2, "cd") + split("test/x", 1): (
         "xy",
         8,
@@ -107,6 +97,7 @@ def test_splits_and_classes(tmp_path, capsys, layout):
 @pytest.mark.parametrize(
     "layout, words",
     [
+        (split("monday", 3) + split("tuesday", 3), "--labels folders.*--data"),
         ("train_images:3 test_images:3", "no class folders"),
         (split("train_big", 2) + split("train_small", 2) + split("test", 1), "several training"),
         (split("train", 2) + split("test", 1, "12"), "label '1'"),
@@ -176,13 +167,12 @@ def test_deep_pixels_keep_their_contrast_by_the_training_sets_scale(tmp_path, dt
 
 
 @pytest.mark.parametrize("dtype, wild", [("uint16", 65535), ("float32", 1e6)])
-def test_one_wild_pixel_does_not_flatten_a_set_in_silence(tmp_path, capsys, dtype, wild):
+def test_one_wild_pixel_does_not_flatten_a_set(tmp_path, dtype, wild):
     x, y, _ = deep_set(dtype, 500, 1520)
-    for warned in (False, True):
-        make_data(x, y)
-        sc.load_data(write_tiffs(tmp_path, x, y))
-        assert capsys.readouterr().err.count("little contrast") == 2 * warned
-        x[0, 0, 0] = wild
+    x[0, 0, 0] = wild
+    for data in (make_data(x, y), sc.load_data(write_tiffs(tmp_path, x, y))):
+        low, high = np.percentile(data.train_images, [1, 99])
+        assert high - low > 80 and data.levels[1] < 3000
 
 
 def planar_tiff(path):
@@ -252,6 +242,7 @@ def test_a_checkpoint_scores_a_set_of_numbers_or_of_fewer_classes(tmp_path, caps
     names, path = np.array(["c", "a", "b"]), str(tmp_path / "net.pt")
     np.savez(tmp_path / "named", x=x, y=y, classes=names)
     assert main(["--data", str(tmp_path / "named.npz"), *FLAGS, "--save", path]) == 0
+    x = arrays(30, (9, 9), seed=1)[0]  # the net has not trained on these
     right = sc.predict(*sc.load_checkpoint(path), torch.tensor(x[:, None])).argmax(1).numpy() == y
     for rows, labels in ((y >= 0, y), (y > 0, y), (y < 2, names[y])):
         np.savez(tmp_path / "other", x=x[rows], y=labels[rows])

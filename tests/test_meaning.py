@@ -1,23 +1,21 @@
 """Results that mean what they say: which runs count as one, and what a saved net expects."""
 
-import functools
 import re
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import speedy_cifar as sc
 from lab import report
 from speedy_cifar.command import main
 from speedy_cifar.data.sets import Data
-from speedy_cifar.runs.piece_names import name_of
+from speedy_cifar.runs.evaluation import failure
 from speedy_cifar.runs.records import append_result, read_results
-from speedy_cifar.runs.train import _failure
+from speedy_cifar.scripts import script_of
 from tests.datasets import arrays
-from tests.helpers import FLAGS, ROOT, train
+from tests.helpers import FLAGS, ROOT, train, written
 
 
 def test_a_stopped_run_is_neither_resumed_nor_pooled(tiny_file, tmp_path, capsys):
@@ -33,34 +31,10 @@ def scaled(gain):
     return lambda logits, targets: gain * F.cross_entropy(logits, targets, reduction="none")
 
 
-def weighted(gain):
-    return nn.CrossEntropyLoss(torch.full((10,), gain), reduction="none")
-
-
-def by_a_global(gain):
-    return eval("lambda logits, targets: GAIN * logits.sum(1)", {"GAIN": gain})
-
-
-@pytest.mark.parametrize(
-    "factory",
-    [
-        scaled,
-        weighted,
-        by_a_global,
-        lambda gain: scaled(torch.tensor([gain])),
-        lambda gain: functools.partial(F.cross_entropy, label_smoothing=gain),
-        lambda gain: lambda logits, targets, inner=scaled(gain): inner(logits, targets),  # noqa: B008
-    ],
-)
-def test_pieces_from_one_factory_are_one_only_if_their_values_are(factory):
-    first, again, other = (name_of(factory(gain)) for gain in (0.1, 0.1, 0.2))
-    assert first == again != other
-
-
-def test_and_so_the_report_keeps_them_apart(tiny):
+def test_runs_with_a_piece_of_ones_own_are_never_pooled(tiny):
     runs = [(0, 1.0), (1, 1.0), (0, 2.0)]
     records = [train(tiny, seed=seed, loss=scaled(gain), epochs=0.3)[1] for seed, gain in runs]
-    assert [*map(len, report.pooled(records).values())] == [2, 1]
+    assert [*map(len, report.pooled(records).values())] == [1, 1, 1]
 
 
 @pytest.mark.parametrize("dtype, low, step", [("uint16", 1000, 8), ("float32", -3, 0.02)])
@@ -133,8 +107,45 @@ def test_a_small_test_set_cannot_show_that_nothing_was_learnt(count, accuracy, w
     data = Data(None, None, None, torch.arange(count) % 3, list("abc"), "")
     run = type("Run", (), {"data": data, "step": 100})
     record = {"accuracy": accuracy, "test_loss": 1, "split": "test", "own": ["make_optimizer"]}
-    assert words in _failure(run, record)
+    assert words in failure(run, record)[1]
 
 
 def test_an_interval_stays_within_0_and_100():
     assert "0.00% to 100.00%" in sc.summary([0.3, 0.9])
+
+
+def test_a_class_that_is_defined_again_makes_other_code(tmp_path):
+    script = script_of(written(tmp_path / "mine.py", more="SCALE = 1"))
+    cells = [
+        "def plot(run): pass",
+        "class Group(Group):\n def forward(self, x): return SCALE * super().forward(x)",
+        "SCALE = 2",
+        "Run.losses = lambda self, logits, targets: logits.sum(1)",
+        "Run.losses = lambda self, logits, targets: logits.sum(0)",
+        "ACTIVATIONS['gelu'] = F.elu",
+        "def crop(images, reach): return images",
+    ]
+    hashes = [script.source_hash]
+    for cell in cells:
+        exec(cell, script.names)
+        hashes.append(script.source_hash)
+    assert hashes[0] == hashes[1] and len(set(hashes)) == len(cells)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_stock_tools_take_the_trained_net(tiny, recipe, tmp_path):
+    import onnx
+    from onnx.reference import ReferenceEvaluator
+    from torch.nn.utils import parameters_to_vector, prune
+
+    net, record = train(tiny, recipe, width=4)
+    expected = sc.predict(net, record, tiny.test_images[:2], tta=1)
+    images = tiny.test_images[:2].contiguous() / 255
+    torch.onnx.export(sc.export(net, record), (images,), path := f"{tmp_path}/a.onnx", dynamo=False)
+    onnx.checker.check_model(path, full_check=True)
+    model = ReferenceEvaluator(path)
+    (logits,) = model.run(None, {model.input_names[0]: images.numpy()})
+    np.testing.assert_allclose(logits, expected, atol=1e-4)
+    assert len(parameters_to_vector(net.parameters())) == sum(p.numel() for p in net.parameters())
+    pruned = prune.l1_unstructured(net.groups[1].conv1, "weight", 0.5).weight
+    assert (pruned == 0).sum() >= pruned.numel() // 2

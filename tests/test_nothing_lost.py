@@ -16,7 +16,9 @@ import speedy_cifar as sc
 from lab import report
 from speedy_cifar.command import exit_status, main
 from speedy_cifar.runs.records import append_result, read_results
-from tests.helpers import FLAGS, ROOT, one_line, stock, train
+from tests.helpers import FLAGS, ROOT, one_line, same_weights, stock, train
+
+LEARNS = "--recipe fast --batch-size 16 --epochs 8"
 
 
 @pytest.fixture
@@ -63,7 +65,7 @@ def test_save_replaces_nothing_but_a_checkpoint(command, tmp_path, capsys, patch
 
 def test_save_replaces_a_checkpoint_or_an_empty_file_under_the_longest_name(command):
     Path(name := "x" * 255).touch()
-    assert command(f"--save {name}") == command(f"--save {name} --seed 1") == 0
+    assert command(f"--save {name}") == command(f"--save {name} --seed 1 {LEARNS}") == 0
     assert sc.load_checkpoint(name)[1]["seed"] == 1
 
 
@@ -80,7 +82,7 @@ def full_disk(monkeypatch):
 def test_a_failed_save_keeps_the_result_and_the_old_checkpoint(command, capsys, monkeypatch):
     assert command("--save net.pt") == 0
     full_disk(monkeypatch)
-    assert command("--save net.pt --out . --seed 1") == 1
+    assert command(f"--save net.pt --out . --seed 1 {LEARNS}") == 1
     one_line(capsys, "net.pt", "No space left")
     assert [record["seed"] for record in read_results(Path("results.jsonl"))] == [1]
     assert sc.load_checkpoint("net.pt")[1]["seed"] == 0 and not list(Path().glob(".*part"))
@@ -154,5 +156,27 @@ def test_a_custom_models_checkpoint_asks_for_make_model(tiny, tmp_path, capsys):
     sc.load_checkpoint(path, linear)
     alike = stock(change=lambda net: setattr(net.groups[0], "activation", nn.ReLU()))
     sc.save_checkpoint(path, *train(tiny, make_model=alike))
-    sc.load_checkpoint(path)
-    assert "give make_model" in capsys.readouterr().err
+    with pytest.raises(sc.BadInput, match="give the make_model"):
+        sc.load_checkpoint(path)
+
+
+@pytest.mark.parametrize("lr, status", [(1e-9, 0), (30, 1)])
+def test_a_failed_run_replaces_no_checkpoint(command, lr, status):
+    assert command(f"--save net.pt {LEARNS}") == 0
+    before = Path("net.pt").read_bytes()
+    assert command(f"--save net.pt --out . --epochs 6 --lr {lr} --bias-lr {lr}") == status
+    assert Path("net.pt").read_bytes() == before
+    assert Path("unproven-1.pt").exists() == Path("results.jsonl").exists() == (status == 0)
+
+
+def test_a_checkpoint_with_a_flipped_bit_is_refused_or_is_unharmed(tiny, tmp_path):
+    net, record = train(tiny)
+    sc.save_checkpoint(path := tmp_path / "net.pt", net, record)
+    whole, refused = path.read_bytes(), 0
+    for place in np.random.default_rng(0).integers(len(whole), size=40):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
+        try:
+            same_weights(sc.load_checkpoint(path)[0], net)  # the bit was in the archive's padding
+        except sc.BadInput:
+            refused += 1
+    assert refused > 35

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from speedy_cifar.data.sets import Data
 from speedy_cifar.recipes.examples import hard_examples
 from speedy_cifar.recipes.muon import Muon
 from tests import pieces
-from tests.helpers import SCRIPT, finish, started
+from tests.helpers import SCRIPT, finish, started, stock, train
 
 
 def schedule(monkeypatch, recipe="speedy", **overrides):
@@ -102,3 +104,12 @@ def test_a_fraction_of_an_epoch_is_no_harder_than_a_whole_one(tiny, patch):
     patch("hard_examples", lambda *a: counts.append(a[1]) or real(*a))
     assert finish(run).step == 9
     assert counts == [64, 64]
+
+
+def test_muon_trains_a_layer_that_starts_at_zero(tiny):
+    def zeroed(net):
+        net.groups[2].residual = True
+        net.groups[2].conv2.weight.data.zero_()
+
+    net, _ = train(tiny, "fast", make_model=stock("fast", zeroed), rate=lambda done: done > 0.3)
+    assert 0 < net.groups[2].conv2.weight.norm() < math.inf

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 import speedy_cifar as sc
 from speedy_cifar.command import main
 from speedy_cifar.data.arrays import make_data
-from speedy_cifar.runs.prediction import score
+from speedy_cifar.runs.evaluation import Verdicts
 from speedy_cifar.runs.records import append_result, read_results
 from tests.helpers import FLAGS, all_close, one_line, stock, train
 
@@ -38,7 +38,7 @@ def test_ones_own_loss_is_the_one_that_trains(tiny):
 
     record = train(tiny, loss=smoothed)[1]
     assert record["logits"].equal(train(tiny, label_smoothing=0.5)[1]["logits"])
-    assert list(record["own"]) == ["loss"] and record["own"]["loss"].startswith("smoothed ")
+    assert list(record["own"]) == ["loss"] and record["own"]["loss"] == "smoothed"
     assert record["custom"] and record["hyp"]["label_smoothing"] is None
 
 
@@ -184,7 +184,7 @@ def test_predict_gives_an_image_one_answer_whatever_is_beside_it(tiny, saved):
     alone = [sc.predict(net, record, image, "cpu") for image in tiny.test_images[:8]]
     torch.testing.assert_close(torch.stack(alone), together[:8])
     one_view = sc.predict(net, record, tiny.test_images, "cpu", tta=1)
-    assert score(one_view, tiny.test_labels)[1] == record["accuracy_no_tta"]
+    assert Verdicts.of([one_view], tiny.test_labels).accuracy == record["accuracy_no_tta"]
     assert not one_view.allclose(together)
     half = copy.deepcopy(net).half()
     assert all_close([sc.predict(half, record, tiny.test_images, "cpu")], [together], 0.02)

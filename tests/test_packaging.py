@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import subprocess
@@ -39,7 +40,9 @@ def elsewhere(tmp_path, tiny_file):
 
     def run(program, *words):
         command = [tmp_path / "env/bin" / program, *map(str, words)]
-        return subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        return subprocess.run(
+            command, cwd=folder, env=os.environ | {"PYTHONPATH": ""}, capture_output=True, text=True
+        )
 
     return run
 

@@ -4,6 +4,7 @@ import contextlib
 import cProfile
 import json
 import pstats
+import re
 import shutil
 
 import numpy as np
@@ -163,13 +164,12 @@ def test_one_hot_columns_among_others(tmp_path, capsys):
 
 
 @pytest.mark.parametrize("odd", ["#DIV/0!", "about 1", "\uff11"])
-def test_a_stray_label_among_numbers_is_pointed_out(tmp_path, capsys, odd):
+def test_a_stray_label_among_numbers_is_a_doubt(tmp_path, odd):
     table(path := loose(tmp_path) / "t.csv", "file,label", "{i}.png,{half}")
     read(tmp_path)
-    assert "is a class too" not in capsys.readouterr().err
     path.write_text(path.read_text().replace("3.png,1", f"3.png,{odd}"), encoding="utf-8")
-    read(tmp_path)
-    assert f"{odd!r} is a class too" in capsys.readouterr().err
+    assert f"{odd!r} stands among numbers" in refusal(tmp_path)
+    assert labels_of(tmp_path, labels="label")[3] == odd
 
 
 def test_columns_of_pixels_go_by_their_numbers(tmp_path):
@@ -195,11 +195,11 @@ def test_two_tables_and_namesakes_among_masks(tmp_path):
     assert "a.csv" in (said := refusal(tmp_path)) and "b.csv" in said
 
 
-def test_a_table_that_is_no_reading_of_the_set_does_not_stop_its_folders(tmp_path, capsys):
+def test_one_corrected_label_is_a_doubt_but_a_table_of_other_facts_is_not(tmp_path, capsys):
     put(folders(tmp_path, "train/x", "train/y", count=30), "test/p.png", "test/q.png")
     lines = [f"train_{c}{i}.png,{c if i else 'x'}" for c in "xy" for i in range(30)]
     (tmp_path / "train.csv").write_text("\n".join(["file,label", *lines]))
-    assert sc.load_data(tmp_path).classes == ["x", "y"] and "differ" in capsys.readouterr().err
+    assert "--labels folders" in refusal(tmp_path)  # though only one label in sixty differs
     (tmp_path / "train.csv").unlink()
     (tmp_path / "test.csv").write_text("file,width\np.png,30\nq.png,40")
     assert len(read(tmp_path)[1]) == 6 and "not used" in capsys.readouterr().err
@@ -258,7 +258,7 @@ def beside(root, names, heading):
     [
         ("batch nut washer", "author", "batch nut washer"),
         ("image text video", "author", "image text video"),
-        ("ox test", "breed", "ox test"),
+        ("ox test", "author", "ox test"),
         ("images_part_1 images_part_2", "kind", "cat dog"),
         ("Skin_images_1 Skin_images_2", "dx", "cat dog"),
         ("batch1 batch2", "dx", "cat dog"),
@@ -271,7 +271,9 @@ def test_folders_are_the_classes_unless_they_only_store(tmp_path, names, heading
     assert sc.load_data(tmp_path, labels=heading).classes == ["cat", "dog"]
 
 
-@pytest.mark.parametrize("names, heading", [("north south", "label"), ("part1 part2", "kind")])
+@pytest.mark.parametrize(
+    "names, heading", [("north south", "label"), ("ox test", "breed"), ("part1 part2", "kind")]
+)
 def test_folders_against_a_table_of_labels(tmp_path, capsys, names, heading):
     assert main(["--data", str(beside(tmp_path, names.split(), heading))]) == 2
     one_line(capsys, "--labels folders", f"--labels '{heading}'")
@@ -284,7 +286,7 @@ def test_folders_against_a_table_of_labels(tmp_path, capsys, names, heading):
     "names, classes, scored",
     [
         (
-            "mug/x mug/y test_card/x test_card/y train_horn/x train_horn/y",
+            "mug/p mug/q test_card/x test_card/y train_horn/x train_horn/y",
             "mug test_card train_horn",
             3,
         ),
@@ -412,3 +414,51 @@ def test_a_checkpoint_remembers_its_column(tmp_path, capsys):
     assert main([*data, *FLAGS, "--labels", "species", "--save", path]) == 0
     assert main([*data, "--load", path]) == 0
     assert "not the run's own" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "heading, names, agrees",
+    [
+        ("file,label", "owl ant bee", False),
+        ("", "bee owl ant", False),
+        ("file,species", "Ant Bee Bee", False),
+        ("file,label", "Ant Bee Owl", True),
+        ("", "7 8 9", True),
+    ],
+)
+def test_a_table_may_rename_the_classes_but_not_swap_them(tmp_path, heading, names, agrees):
+    folders(tmp_path, *(classes := ["ant", "bee", "owl"]))
+    lines = [
+        f"{c}{i}.png,{n}" for c, n in zip(classes, names.split(), strict=True) for i in range(4)
+    ]
+    (tmp_path / "t.csv").write_text("\n".join([heading, *lines]))
+    assert agrees or "--labels folders" in refusal(tmp_path)
+    assert sc.load_data(tmp_path, labels=None if agrees else "folders").classes == classes
+
+
+@pytest.mark.parametrize("with_table", [False, True])
+def test_the_folders_of_a_repository_are_no_classes(tmp_path, with_table):
+    put(tmp_path, "docs/plot.png", "docs/logo.png")
+    loose(tmp_path / "code/data")
+    if with_table:
+        table(tmp_path / "code/data/t.txt", "", "img/{i}.png {pet}")
+    assert "--labels folders" in refusal(tmp_path)
+    assert not with_table or sc.load_data(tmp_path, labels="2").classes == ["cat", "dog"]
+
+
+def test_photos_with_masks_beside_them(tmp_path):
+    names = [f"{pet}/{i}" for i, pet in enumerate(PETS)]
+    put(tmp_path / "a", *(name + end for name in names for end in (".bmp", ".tif")))
+    assert f"--data '{tmp_path}/a/*.bmp'" in refusal(tmp_path / "a")
+    put(tmp_path / "b", *(name + end for name in names for end in (".png", "_mask.png")))
+    for path, end in (("a/*.bmp", ".bmp"), ("b", ".png")):
+        found = sc.identify(sc.load_data(tmp_path / path), sc.settings()).paths
+        assert sorted(found) == sorted(f"{tmp_path}/{path[0]}/{name}{end}" for name in names)
+
+
+def test_a_folder_inside_an_archive_that_is_offered_can_be_given(tmp_path):
+    folders(tmp_path / "set", "Signs/x", "Signs/y", "samples")
+    archive = shutil.make_archive(tmp_path / "set", "zip", tmp_path / "set")
+    offered = re.search(r"--data (\S+)", refusal(archive))[1]
+    assert sc.load_data(offered).classes == ["x", "y"]
+    assert "no such folder" in refusal(f"{archive}/absent")

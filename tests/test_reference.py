@@ -1,17 +1,11 @@
 """reference/speedy.py and reference/fast.py, against main.py."""
 
 import copy
-import functools
-import hashlib
-import http.server
 import itertools
 import math
 import os
-import pickle
 import re
-import shutil
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +20,7 @@ from speedy_cifar.recipes.examples import hard_examples
 from tests import pieces
 from tests.datasets import arrays, write_cifar
 from tests.helpers import ROOT, SCRIPT, all_close, edited, one_line, python, started
+from tests.test_download import server  # noqa: F401
 
 FILES = {"speedy": speedy, "fast": fast}
 # Each is long enough for every stage of its schedule, and ends inside an epoch and between blends.
@@ -280,13 +275,9 @@ def command(file, monkeypatch, *words):
     file.main()
 
 
-@pytest.mark.parametrize("form", ["bin", "py2", 4, "keys in bytes"])
-def test_it_reads_either_version_in_a_folder_or_below_it(file, tmp_path, form):
+def test_it_reads_the_binary_version_in_a_folder_or_below_it(file, tmp_path):
     x, y = arrays(18)
-    folder = write_cifar(tmp_path / "cifar", x, y, form=4 if form == "keys in bytes" else form)
-    for path in folder.iterdir() if form == "keys in bytes" else ():
-        batch = pickle.loads(path.read_bytes())
-        path.write_bytes(pickle.dumps({key.encode(): value for key, value in batch.items()}))
+    folder = write_cifar(tmp_path / "cifar", x, y)
     for given in (folder, tmp_path):
         for theirs, ours in zip(file.load_cifar10(given), sc.load_data(folder), strict=False):
             assert theirs.equal(ours.to(theirs.dtype))
@@ -306,24 +297,25 @@ def test_bad_input_is_one_line(file, tmp_path, monkeypatch, capsys, fault):
     assert one_line(capsys, cause[fault]).count("\n") == 1
 
 
-def test_with_no_folder_it_fetches_the_set_once(file, tmp_path, monkeypatch, capsys):
-    assert file.MD5 == SCRIPT.CIFAR10.tgz_md5
-    write_cifar(tmp_path / "source/cifar-10-batches-py", *arrays(18), form="py2")
-    archive = Path(shutil.make_archive(tmp_path / "served/set", "gztar", tmp_path / "source"))
-    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=archive.parent)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.chdir(tmp_path)
-    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        address = f"http://127.0.0.1:{server.server_port}/{archive.name}?download=1"
-        monkeypatch.setattr(file, "ARCHIVE", address)
-        with pytest.raises(RuntimeError, match="corrupted"):
-            file.load_cifar10(None)
-        monkeypatch.setattr(file, "MD5", hashlib.md5(archive.read_bytes()).hexdigest())
-        fetched = file.load_cifar10(None)
-        server.shutdown()
-    assert len(fetched[0]) == 15
+def test_with_no_folder_it_fetches_the_set_once(file, server, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(file, "ARCHIVE", f"{SCRIPT.MIRROR}/{file.ARCHIVE.rpartition('/')[2]}")
+    fetched, requests = file.load_cifar10(None), len(server.asked)
     torch.testing.assert_close(file.load_cifar10(None), fetched)
+    assert len(fetched[0]) == 25 and len(server.asked) == requests
+
+
+def test_it_unpickles_no_file_that_is_only_named_like_a_batch(file, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for batch in write_cifar(Path("data/other"), *arrays(18), form=4).iterdir():
+        batch.write_bytes(b"cos\nmkdir\n(S'sprung'\ntR.")
+    with pytest.raises(RuntimeError, match="corrupted"):
+        file.load_cifar10(None)
+    assert not Path("sprung").exists()
+
+
+def test_evaluating_leaves_the_net_ready_to_train(file):
+    file.predict(net := file.Net(images := torch.randn(8, 3, 32, 32)), images)
+    assert net.training
 
 
 @pytest.mark.slow

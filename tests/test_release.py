@@ -14,7 +14,9 @@ from lab import collect, gpu, report, sweep
 from lab.shared.scores import image_scores
 from lab.shared.store import Store
 from speedy_cifar.command import Parser, main
-from speedy_cifar.runs.prediction import logits_of, score
+from speedy_cifar.runs.checkpoints import UNCHECKED
+from speedy_cifar.runs.evaluation import Verdicts
+from speedy_cifar.runs.prediction import logits_of
 from speedy_cifar.runs.records import identity, read_results
 from tests.helpers import ROOT, train
 from tests.release import pin
@@ -64,18 +66,21 @@ def test_every_line_is_read_whole(release, capsys):
 def test_a_checkpoint_scores_as_it_did(stored, capsys, release, recipe):
     net, record = sc.load_checkpoint(f"{recipe}.pt")
     data = sc.load_data("set.npz")
-    loss, _ = score(logits_of(net, record, data.test_images, "cpu", "auto"), data.test_labels)
+    logits = logits_of(net, record, data.test_images, "cpu", "auto")
     assert record == RECORDS[release, recipe]
-    assert loss == pytest.approx(record["test_loss"], rel=1e-4)
+    assert Verdicts.of(logits, data.test_labels).loss == pytest.approx(
+        record["test_loss"], rel=1e-4
+    )
     assert len(net.state_dict()) == len(torch.load(f"{recipe}.pt", weights_only=True)["weights"])
     assert main(["--load", f"{recipe}.pt", "--data", "set.npz"]) == 0
-    assert f"Accuracy {record['accuracy']:.2%}" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert f"Accuracy {record['accuracy']:.2%}" in said and "could not be checked" in said
 
 
 @every_stored_run
 def test_a_checkpoint_is_fine_tuned(stored, recipe):
     net, record = train("set.npz", start_from=f"{recipe}.pt", **pin.SMALL)
-    assert record["recipe"] == recipe
+    assert record["recipe"] == recipe and UNCHECKED in record["notes"]
     assert net.stem.filters.equal(sc.load_checkpoint(f"{recipe}.pt")[0].stem.filters)
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import speedy_cifar as sc
 from lab import dynamics, report, sweep
-from speedy_cifar.runs.records import append_result
+from speedy_cifar.runs.records import CIFAR10_HASH, append_result
 from tests.helpers import train
 
 NASTY = ["<script>alert(1)</script>", r"$\frac{$", "猫 & dog", "a\x01b", *"efghij"]
@@ -42,9 +42,12 @@ def test_a_full_folder_where_user_text_stays_text(tiny, tmp_path):
 
 
 def test_each_recipe_is_held_to_its_own_target(tiny, tmp_path):
+    on_cifar10 = {"data_hash": CIFAR10_HASH}
     for recipe in ("fast", "95"):
         for seed in range(2):
-            append_result(tmp_path / "results.jsonl", train(tiny, recipe, seed=seed)[1])
+            append_result(
+                tmp_path / "results.jsonl", train(tiny, recipe, seed=seed)[1] | on_cifar10
+            )
     html, plots = page(tmp_path)
     assert re.findall(r"of 2 passed (\d+)%", html) == ["94", "95"]
     assert "pass 94% or 95%?" in html and re.findall(r"(\d+)%", plots[0]) == ["94", "95"]
@@ -55,6 +58,7 @@ def test_little_recorded_gives_a_short_page(tiny, tmp_path):
     net, record = train(tiny)
     append_result(tmp_path / "results.jsonl", record)
     assert len(page(tmp_path)[1]) == 2
+    assert "Do the runs pass" not in page(tmp_path)[0]
     sc.save_checkpoint(tmp_path / "net.pt", net, record)
     (tmp_path / "ablate-1.json").write_text("{")
     html, plots = page(tmp_path)

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import speedy_cifar as sc
 from speedy_cifar.command import main
+from speedy_cifar.runs.evaluation import Verdicts
 from speedy_cifar.runs.scoring import _calibration_error
 from tests.datasets import arrays, write_cifar, write_folders
 from tests.helpers import one_line, train
@@ -29,6 +30,10 @@ def logits_of(saved, x):
     return sc.predict(*sc.load_checkpoint(saved), torch.tensor(x).permute(0, 3, 1, 2))
 
 
+def calibration_error(logits, labels):
+    return _calibration_error(Verdicts.of(logits.split(2), labels))
+
+
 def scores(saved, data, out):
     assert main(["--load", str(saved), "--data", str(data), "--out", str(out)]) == 0
     return [json.loads(line) for line in (out / "scores.jsonl").read_text().splitlines()]
@@ -37,9 +42,9 @@ def scores(saved, data, out):
 def test_calibration_error_by_hand():
     # Four answers at 90%, of which two are right; and one at 60%, which is.
     logits = torch.tensor([[math.log(9), 0]] * 4 + [[0, math.log(1.5)]])
-    error = _calibration_error(logits, torch.tensor([0, 0, 1, 1, 1]))
+    error = calibration_error(logits, torch.tensor([0, 0, 1, 1, 1]))
     assert error == pytest.approx(0.8 * 0.4 + 0.2 * 0.4)
-    assert _calibration_error(logits[:1].repeat(10, 1), (torch.arange(10) > 8).long()) < 1e-6
+    assert calibration_error(logits[:1].repeat(10, 1), (torch.arange(10) > 8).long()) < 1e-6
 
 
 def npz(root):
@@ -72,7 +77,7 @@ def test_a_set_with_only_a_test_split(saved, tmp_path, capsys, write):
     right = (logits.argmax(1) == labels).double()
     assert (line["format"], line["examples"], line["accuracy"]) == (1, 30, right.mean())
     assert line["loss"] == pytest.approx(F.cross_entropy(logits, labels).item(), rel=1e-4)
-    error = _calibration_error(logits, labels)
+    error = calibration_error(logits, labels)
     assert line["calibration_error"] == pytest.approx(error, abs=1e-4)
     assert line["class_accuracies"] == [right[labels == c].mean() for c in range(10)]
     said = capsys.readouterr()

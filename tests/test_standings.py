@@ -12,7 +12,7 @@ from lab import standings
 from lab.shared import cost, figures
 from speedy_cifar.command import exit_status
 from speedy_cifar.recipes.numbers import RECIPES
-from speedy_cifar.runs.records import append_result
+from speedy_cifar.runs.records import CIFAR10_HASH, append_result
 from tests.helpers import one_line, train
 
 PAGE = f"""Text above.
@@ -72,7 +72,7 @@ def test_the_readme_has_the_table_of_the_figures_and_gets_it_again(clone):
 
 def test_a_cards_figures_reach_the_table_and_the_picture(clone, tiny, monkeypatch, capsys):
     h, path = sc.settings("fast"), clone / "figures.jsonl"
-    run = train(tiny)[1] | {"hyp": h, "device": "Card 9", "data_hash": figures._CIFAR10}
+    run = train(tiny)[1] | {"hyp": h, "device": "Card 9", "data_hash": CIFAR10_HASH}
     unfit = {"device": "cpu"}, {"data_hash": "noise"}, {"hyp": h | {"graphs": False}}
     append_result(path, {"format": 1, "part": "tests", "outcome": "done"})
     for changes in unfit:
@@ -102,4 +102,4 @@ def test_a_cards_figures_reach_the_table_and_the_picture(clone, tiny, monkeypatc
 
 @pytest.mark.cifar
 def test_the_table_knows_the_real_set(cifar):
-    assert sc.identify(cifar, sc.settings()).fingerprint == figures._CIFAR10
+    assert sc.identify(cifar, sc.settings()).fingerprint == CIFAR10_HASH

@@ -1,7 +1,6 @@
 import contextlib
 import json
 import os
-import re
 import signal
 import subprocess
 import sys
@@ -21,7 +20,7 @@ from speedy_cifar.recipes.numbers import RECIPES
 from speedy_cifar.scripts import script_of
 from tests.helpers import ROOT, SOURCE, one_line, written
 
-SET = "--set width=4 batch_size=32 epochs=1 validation=0.4".split()
+SET = "--set width=4 batch_size=32 epochs=1 validation=0.4 mirror=on".split()
 
 
 @pytest.fixture
@@ -58,9 +57,9 @@ def test_any_number_of_arms_each_paired_with_the_first(ask, patch, capsys, tmp_p
         return None, {"accuracy": accuracy, "flops": 1, "seed": seed}
 
     patch("train", train)
-    answer = ask("compare --b epochs=2 --arm epochs=0.5 --arm epochs=1 --runs 3")
-    better, worse, same = (pair["verdict"] for pair in answer["paired"])
-    assert (better, worse) == ("better", "worse") and "identical" in same
+    answer = ask("compare --b epochs=2 --arm epochs=0.5 --runs 3")
+    better, worse = (pair["verdict"] for pair in answer["paired"])
+    assert (better, worse) == ("better", "worse")
     assert answer["verdict"].startswith("can't tell")  # the released keys are still Welch's
     assert "epochs=0.5 against the first, seed for seed: -0.50" in capsys.readouterr().out
     report.report([str(tmp_path)])
@@ -85,21 +84,36 @@ def test_an_edited_copy_is_searched_and_ablated_and_its_text_is_kept(ask, tmp_pa
     assert kept == [text, script.read_text()] and len(later["paired"]) == 1
 
 
-@pytest.mark.slow
-def test_an_edit_counts_or_is_said_not_to(ask, words, tmp_path, capsys, like_cifar):
-    script, width = tmp_path / "mine.py", re.search(r'    "width": \d+,', SOURCE)[0]
-    script.write_text(SOURCE)
-    assert "identical" in ask(f"compare --b {script}")["paired"][0]["verdict"]
-    script.write_text(SOURCE.replace(width, '    "width": 4,', 1))
-    assert "changes width" in ask(f"compare --b {script} --set width=8 epochs=0.1")["notes"][0]
-    stock, ours = ask(f"compare --b {script} --data demo --set epochs=0.03 tta=1")["sides"]
-    assert ours["flops"] < stock["flops"] / 4
+def test_flags_that_are_given_twice_add_up(ask, trained):
+    ask("compare --set tta=1 --a translate=0 --a cutmix=0 --b warmup=0 --b momentum=0.5")
+    a, b = (record["hyp"] for record in trained[:2])
+    assert (a["width"], a["tta"], a["translate"], a["cutmix"]) == (4, 1, 0, 0)
+    assert (b["warmup"], b["momentum"]) == (0, 0.5)
+    answer = ask("search --space tta=1,2 --space translate=0,1 --trials 1")
+    assert answer["space"].keys() == {"tta", "translate"}
+
+
+def test_a_shared_key_needs_an_effect_in_only_one_arm(ask, trained):
+    ask("compare --set muon_lr=0.1 --b recipe=fast")
+    assert [record["hyp"]["muon"] for record in trained[:2]] == [False, True]
+
+
+def test_an_edit_counts_or_is_refused(ask, words, tmp_path, capsys, like_cifar, trained):
+    def refused(question, cause):
+        assert exit_status(lambda: sweep.sweep(words(question))) == 2
+        one_line(capsys, cause)
+
+    (script := tmp_path / "mine.py").write_text(SOURCE + "# Only a comment differs.\n")
+    refused(f"compare --b {script}", "the same code and settings")
+    written(script, more='hyp["epochs"] = 3.0')
+    refused(f"compare --b {script}", "changes epochs")
+    written(script, more='hyp["widen_third"] = 1.0')
+    stock, ours = ask(f"compare --b {script}")["sides"]
+    assert ours["flops"] < stock["flops"]
     inverted = """def load_cifar10(path, load=load_cifar10):
     return (data := load(path))._replace(train_images=~data.train_images)"""
     written(script, more=inverted)
-    capsys.readouterr()
-    assert exit_status(lambda: sweep.sweep(words(f"compare --b {script} --data {like_cifar}"))) == 2
-    one_line(capsys, "reads the set otherwise")
+    refused(f"compare --b {script} --data {like_cifar}", "reads the set otherwise")
 
 
 def test_a_recipe_named_by_a_number_stays_a_name(ask, trained):
@@ -295,6 +309,11 @@ def test_a_damaged_stored_run_is_one_line_and_is_made_again(ask, tmp_path, train
     "text, said",
     [
         ("compare --b widht=8", "did you mean 'width'"),
+        ("compare --b tta=1 --arm tta=1", "the same code and settings"),
+        ("compare --b epochs=1", "the same code and settings"),
+        ("compare --b muon_lr=0.1", "muon_lr has no effect"),
+        ("compare --set recipe=fast cutmix_epochs=2 --b tta=1", "cutmix_epochs has no effect"),
+        ("search --space grow_until=0.1:0.9", "grow_until has no effect"),
         ("compare --b width", "KEY=VALUE"),
         ("compare --b width=wide", "int"),
         ("search --space momentun=0:1", "did you mean 'momentum'"),

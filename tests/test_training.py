@@ -106,8 +106,10 @@ def test_what_is_on_each_clock(tiny, monkeypatch, patch):
 
 
 def test_a_set_smaller_than_a_batch_in_any_shape(recipe):
-    images, labels = torch.rand(12, 1, 9, 14), torch.arange(12) % 3
-    record = train((images, labels, images[:1], labels[:1]), recipe, batch_size=1024, epochs=6)[1]
+    images, labels = torch.rand(13, 1, 9, 14), torch.arange(13) % 3
+    record = train(
+        (images[1:], labels[1:], images[:1], labels[:1]), recipe, batch_size=1024, epochs=6
+    )[1]
     assert record["steps"] == 6 and record["logits"].shape == (1, 3)
 
 

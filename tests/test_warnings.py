@@ -13,7 +13,7 @@ from lab import report
 from speedy_cifar.command import main
 from speedy_cifar.data.sets import Data
 from speedy_cifar.runs.records import append_result, read_results
-from tests.datasets import arrays, write_folders
+from tests.datasets import arrays
 from tests.helpers import FLAGS, SCRIPT, one_line, train, written
 
 MINE = """class Group(Group):
@@ -63,12 +63,14 @@ def test_resuming_counts_only_runs_of_the_same_code(tiny_file, tmp_path, hacked,
     assert after.startswith(before) and len(after.splitlines()) == 4
 
 
-def test_an_edited_scripts_checkpoint_warns_in_the_stock_one(tiny, tmp_path, hacked, capsys):
+def test_an_edited_scripts_checkpoint_is_refused_by_the_stock_one(tiny, tmp_path, hacked, capsys):
     sc.save_checkpoint(path := tmp_path / "net.pt", *train(tiny, script=hacked))
     sc.load_checkpoint(path, script=hacked)
     assert not capsys.readouterr().err
-    sc.load_checkpoint(path, script=SCRIPT)
-    assert "edited script" in capsys.readouterr().err
+    with pytest.raises(sc.BadInput, match="use the script that saved it"):
+        sc.load_checkpoint(path, script=SCRIPT)
+    sc.save_checkpoint(path, *train(tiny, script=written(hacked, more="hyp['lr'] /= 2")))
+    sc.load_checkpoint(path, script=SCRIPT)  # that edit left the net as it was
 
 
 def test_the_report_pools_only_like_with_like_and_each_seed_once(tiny, tmp_path):
@@ -96,21 +98,6 @@ def test_the_same_bytes_in_another_shape_or_with_other_classes_are_other_data(tm
         np.savez(tmp_path / "set.npz", **{"x": x, "y": y} | extra)
         assert command(tmp_path / "set.npz", "--out", tmp_path, "--resume") == 0
     assert len(read_results(tmp_path / "results.jsonl")) == 3
-
-
-def test_on_other_data_a_checkpoint_scores_all_of_it_and_says_so(tmp_path, capsys):
-    x, y = arrays(41, (12, 12, 3), 2)
-    folder, load = write_folders(tmp_path / "set", x[:40], y[:40]), ["--load", f"{tmp_path}/net.pt"]
-    assert command(folder, "--save", load[1]) == main([*load, "--data", str(folder)]) == 0
-    said = capsys.readouterr()
-    assert "on 4 test images" in said.out and "training images" not in said.err
-    assert main([*load, "--data", str(write_folders(tmp_path / "more", x, y))]) == 0
-    said = capsys.readouterr()
-    assert "on 41 images" in said.out and "may hold training images" in said.err
-    np.savez(tmp_path / "split.npz", x=x[:30], y=y[:30], x_test=x[30:], y_test=y[30:])
-    assert main([*load, "--data", str(tmp_path / "split.npz")]) == 0
-    said = capsys.readouterr()
-    assert "on 11 test images" in said.out and "may hold training images" in said.err
 
 
 def test_a_net_trained_with_validation_is_scored_on_both(tiny_file, tmp_path, capsys, recipe):

@@ -12,15 +12,17 @@ from torch import Tensor
 from lab.shared import common
 from lab.shared.scores import Array, image_scores
 from lab.shared.store import Store
-from speedy_cifar.data.selection import Images, identify
+from speedy_cifar.data.selection import Images
 from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import keys_of
-from speedy_cifar.messages import BadInput, blame
+from speedy_cifar.messages import BadInput, blame, escaped
+from speedy_cifar.recipes.settings import refuse_idle, settings
+from speedy_cifar.recipes.suiting import plan
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import choose_device
 from speedy_cifar.runs.prediction import predict
 from speedy_cifar.runs.records import digest, identity
-from speedy_cifar.runs.train import settings_for, train
+from speedy_cifar.runs.train import describe, train
 from speedy_cifar.scripts import script_of
 
 
@@ -53,8 +55,9 @@ class Collection:
         self.where: Any = {"device": device, "precision": precision}
         self.store, given = Store(args.out, args.storage), common.load_announced(args)
         overrides = {key: value for key, value in changes.items() if key != "recipe"}
-        self.h = settings_for(given, self.recipe, overrides)
-        self._choose_images(images := identify(given, self.h))
+        refuse_idle(overrides, [settings(self.recipe, **overrides)])
+        self.h, images, _ = plan(given, self.recipe, overrides)
+        self._choose_images(images)
         # The stored arrays follow the set's rows, so another order is another collection.
         rows: list[Any] = [images.id, self.train_ids.tolist(), self.test_ids.tolist()]
         rows += [str(keys_of(*self.data[:2])), str(keys_of(*self.data[2:4]))]
@@ -64,7 +67,7 @@ class Collection:
         self.folder.mkdir(exist_ok=True)
         self.seeds = range(args.seed, args.seed + args.runs)
         words = changes | {"share": args.share, "corrupt": args.corrupt}
-        self.setting = f"{given.name}, {common.describe(words)}, {precision}, {args.runs} runs"
+        self.setting = f"{escaped(given.name)}, {describe(words)}, {precision}, {args.runs} runs"
 
     def _choose_images(self, images: Images) -> None:
         """Split first and corrupt after, so that the labels that are scored on stay clean."""

@@ -16,7 +16,7 @@ from filelock import FileLock
 from speedy_cifar.command import exit_status, read_setting, unbreakable_output
 from speedy_cifar.data.load import load_data
 from speedy_cifar.data.sets import Data
-from speedy_cifar.messages import BadInput, say
+from speedy_cifar.messages import BadInput, escaped, say
 from speedy_cifar.recipes.settings import defaults, settings
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import PRECISIONS
@@ -24,6 +24,7 @@ from speedy_cifar.runs.train import first_classes
 from speedy_cifar.scripts import Hyp
 
 FORMAT = 1  # of the lab's JSON files and of its table of runs
+ADDS_UP: Any = {"nargs": "+", "action": "extend", "default": []}  # if the flag is given twice
 MOST_RUNS = 100_000  # of one question; each is looked up before any is made
 LAST_SEED = 2**63 - 10**7  # a search goes on to twice its seed, and PyTorch takes 64 bits
 
@@ -46,7 +47,7 @@ def add_run_options(parser: argparse.ArgumentParser, scripts: bool = False) -> N
     add("--compile", action="store_true", help="as for main.py")
     add("--seed", type=at_least(0, LAST_SEED), default=0, help="the first seed")
     shared = "keys of hyp, or recipe=NAME" + ", or FILE.py: an edited copy of main.py" * scripts
-    add("--set", nargs="+", default=[], metavar="KEY=VALUE", help=shared)
+    add("--set", **ADDS_UP, metavar="KEY=VALUE", help=shared)
 
 
 def at_least(least: int, most: float = math.inf) -> Callable[[str], int]:
@@ -82,7 +83,7 @@ def load_announced(args: argparse.Namespace, script: Any = None) -> Data:
     """The lab's runs are quiet, so say here what was read."""
     data = load_data(args.data, args.image_size, labels=args.labels, script=script)
     sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} test images"
-    say(f"{data.name}, {sizes} | {first_classes(data.classes)}")
+    say(escaped(f"{data.name}, {sizes} | {first_classes(data.classes)}"))
     if data.labels_from:
         say(f"Labels from {data.labels_from}")
     return data
@@ -103,11 +104,6 @@ def parse_value(key: str, text: str, script: Any = None) -> Any:
 
 def parse_settings(pairs: Iterable[str], script: Any = None) -> Hyp:
     return {key: parse_value(key, text, script) for key, text in map(split_pair, pairs)}
-
-
-def describe(changes: Hyp) -> str:
-    words = (f"{k}={v:.4g}" if type(v) is float else f"{k}={v}" for k, v in changes.items())
-    return " ".join(words) or "defaults"
 
 
 def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:
@@ -145,5 +141,6 @@ def run_command(command: Callable[[], None]) -> NoReturn:
 
 
 def as_text(rows: list[list[str]]) -> str:
+    rows = [[*map(escaped, row)] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -8,12 +8,11 @@ from typing import Any
 from lab.shared import common
 from speedy_cifar.messages import BadInput, blame
 from speedy_cifar.recipes.settings import settings
-from speedy_cifar.runs.records import read_results
+from speedy_cifar.runs.records import CIFAR10_HASH, read_results
 from speedy_cifar.scripts import Hyp
 
 HEADING = "| system | whose figures | accuracy | PFLOP | A100 seconds |"
 ON_A_CARD = "ours, on "
-_CIFAR10 = "eaf6b1f18c20192d84a105c2285ce05b"  # the `data_hash` of the whole set
 
 Figures = dict[str, Any]
 
@@ -35,7 +34,7 @@ def settings_of(command: str) -> Hyp:
 
 def _command_of(run: dict[str, Any], figures: Figures) -> str | None:
     """For a whole run on a card of one of the table's commands: fused, unfused or compiled."""
-    whole = run["data_hash"] == _CIFAR10 and not run["custom"] and not run.get("stopped")
+    whole = run["data_hash"] == CIFAR10_HASH and not run["custom"] and not run.get("stopped")
     if not whole or run["device"] == "cpu":
         return None
     for row in figures["ours"]:

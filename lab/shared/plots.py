@@ -9,8 +9,8 @@ from matplotlib import colormaps, colors, ticker
 from matplotlib.figure import Figure
 
 from lab.shared import tables
-from lab.shared.common import describe
 from speedy_cifar.runs.records import target
+from speedy_cifar.runs.train import describe
 
 Groups = dict[str, list[dict[str, Any]]]  # results by setting
 STYLE: Any = {
@@ -62,9 +62,8 @@ def learning_curves(groups: Groups, key: str, label: str, factor: float = 1) -> 
 
 
 def targets(groups: Groups) -> list[float]:
-    """What the recipes of these runs aim at."""
-    recipes = {record.get("recipe", "speedy") for records in groups.values() for record in records}
-    return sorted(set(map(target, recipes)))
+    """What the recipes aim at, for those of these runs that were scored on CIFAR-10's test set."""
+    return sorted({aim for records in groups.values() if (aim := target(records[0]))})
 
 
 def accuracies(groups: Groups) -> Figure:
@@ -76,9 +75,9 @@ def accuracies(groups: Groups) -> Figure:
         )
     for aim in targets(groups):
         ax.axvline(100 * aim, color="0.3", linestyle="--", label=f"{aim:.0%}")
+        ax.legend()
     ax.set_yticks(range(len(groups)), list(groups))
     ax.set_ylim(len(groups) - 0.5, -0.8)
-    ax.legend()
     return figure
 
 

@@ -6,19 +6,25 @@ from typing import Any
 
 from lab.shared.common import load_announced, own_device
 from lab.shared.store import Store
+from speedy_cifar.data.demo import DEMO
 from speedy_cifar.data.load import load_data
-from speedy_cifar.data.selection import identify, select
 from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import keys_of
-from speedy_cifar.messages import Diverged, counted, say
-from speedy_cifar.recipes.settings import settings
+from speedy_cifar.messages import BadInput, Diverged, counted, say
+from speedy_cifar.recipes.settings import refuse_idle
+from speedy_cifar.recipes.suiting import plan
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import choose_device
-from speedy_cifar.runs.records import identity
-from speedy_cifar.runs.train import settings_for, train
+from speedy_cifar.runs.records import digest, identity
+from speedy_cifar.runs.train import describe, train
 from speedy_cifar.scripts import Hyp, Script, script_of
 
 Record = dict[str, Any]
+
+
+def _identity_of(data: Data) -> Any:
+    shape_and_names: list[Any] = [data.train_images.shape[1:], data.classes]
+    return digest([str(sorted(keys_of(*part))) for part in (data[:2], data[2:4])] + shape_and_names)
 
 
 class Runner:
@@ -31,8 +37,9 @@ class Runner:
         self.data = load_announced(args)
         self.notes: list[str] = []  # for the stored answer
         self.kept: dict[str, str] = {}  # for each edited copy, where in --out its text is
+        self._plans: dict[str, tuple[Hyp, str]] = {}
         # By its path: each script, the set as it reads it, and that set's fingerprint.
-        self._arms = {None: (script_of(), self.data, identify(self.data, settings()).id)}
+        self._arms = {None: (script_of(), self.data, _identity_of(self.data))}
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -48,27 +55,43 @@ class Runner:
             write_whole(args.out / name, script.text.encode())  # the file will be edited again
             if data.in_order:  # CIFAR-10, which the script reads for itself
                 data = load_data(args.data, args.image_size, script=script)
-            self._arms[path] = script, data, identify(data, settings()).id
+            self._arms[path] = script, data, _identity_of(data)
             if self._arms[path][2] != self._arms[None][2]:
                 self.note(f"{path} reads other images or labels than main.py does.")
         return self._arms[path]
 
-    def hyp(self, changes: Hyp) -> Hyp:
-        script, data, _ = self.arm(changes)
-        given = {key: value for key, value in (self.base | changes).items() if key != "script"}
-        return settings_for(data, given.pop("recipe", "speedy"), given, script)
+    def _plan(self, changes: Hyp) -> tuple[Hyp, str]:
+        """An arm's settings, and the fingerprint of the images that it is scored on."""
+        if (key := digest(changes)) not in self._plans:
+            script, data, _ = self.arm(changes)
+            given = {key: value for key, value in (self.base | changes).items() if key != "script"}
+            h, images, setters = plan(data, given.pop("recipe", "speedy"), given, script)
+            if setters["the data"] and data.name != DEMO:
+                self.note(f"Set by the data: {describe(setters['the data'])}")
+            self._plans[key] = h, images.fingerprint[16:]
+        return self._plans[key]
 
-    def note_lost_edits(self, changes: Hyp) -> None:
+    def hyp(self, changes: Hyp) -> Hyp:
+        return self._plan(changes)[0]
+
+    def scored_images(self, changes: Hyp) -> str:
+        return self._plan(changes)[1]
+
+    def refuse_idle(self, arms: Sequence[Hyp]) -> None:
+        """A key of one arm must have an effect there, and a shared key in some arm."""
+        runs = [self.hyp(changes) for changes in arms]
+        refuse_idle(self.base, runs)
+        for changes, h in zip(arms, runs, strict=True):
+            refuse_idle(changes, [h])
+
+    def refuse_lost_edits(self, changes: Hyp) -> None:
         """A copy's `hyp` gives way to its recipe and to --set, as it does in a run of its own."""
         its, ours, h = self.arm(changes)[0].hyp, script_of().hyp, self.hyp(changes)
         edited = [key for key in ours if its.get(key, ours[key]) != ours[key]]
         if lost := [key for key in edited if h[key] != its[key] and key not in changes]:
             path = (self.base | changes)["script"]
             problem = f"{path} changes {', '.join(lost)}, but --set or the recipe overrides that"
-            self.note(f"{problem}, so the edit does not count; give it as KEY=VALUE.")
-
-    def scored_images(self, changes: Hyp) -> list[Any]:
-        return sorted(keys_of(*select(self.arm(changes)[1], self.hyp(changes))[0][2:4]))
+            raise BadInput(f"{problem}; give it beside the file's name, as KEY=VALUE")
 
     def key(self, changes: Hyp, seed: int) -> str:
         script, _, images = self.arm(changes)

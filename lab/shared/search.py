@@ -8,12 +8,13 @@ import sqlalchemy
 from optuna.trial import FrozenTrial, TrialState
 
 from lab.shared import stats
-from lab.shared.common import describe, parse_value, split_pair
+from lab.shared.common import parse_value, split_pair
 from lab.shared.runner import Runner, outcome
 from lab.shared.seconds import Seconds
 from speedy_cifar.messages import BadInput, Diverged, brief, say
-from speedy_cifar.recipes.settings import choices_for
+from speedy_cifar.recipes.settings import choices_for, refuse_idle
 from speedy_cifar.runs.records import digest
+from speedy_cifar.runs.train import describe
 from speedy_cifar.scripts import Hyp
 
 Space = dict[str, dict[str, Any]]
@@ -74,6 +75,9 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     space, store = parse_space(args.space, runner.arm({})[0]), runner.store
     if not runner.hyp({})["validation"]:
         raise BadInput("a search never scores on the test set; set validation above 0")
+    ends = {k: v.get("choices") or [v["low"], v["high"]] for k, v in space.items()}
+    corners = [runner.hyp({key: value}) for key in ends for value in ends[key]]
+    refuse_idle([*runner.base, *space], corners)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     seconds = Seconds(runner.device, args.compile) if args.front == "seconds" else None
     front = seconds.label if seconds else args.front  # one study never mixes two kinds of time

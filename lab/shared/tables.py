@@ -3,16 +3,22 @@
 from typing import Any
 
 from lab.shared import stats
-from lab.shared.common import describe
+from speedy_cifar.runs.train import describe
 
 Table = tuple[list[list[str]], str]  # the rows, headings first, and a conclusion
+
+
+def with_interval(scores: list[float]) -> str:
+    if len(set(scores)) == 1:  # a small test set can tie every run, which hides their noise
+        return f"{scores[0]:.2%} (all runs tie)"
+    return "{:.2%} ({:.2%} to {:.2%})".format(*stats.mean_interval(scores))
 
 
 def accuracy(outcome: dict[str, Any]) -> str:
     scores, lost = outcome["accuracies"], outcome["diverged"]
     if lost:  # the mean of the survivors would flatter
         return f"{lost} of {lost + len(scores)} diverged"
-    return "{:.2%} ({:.2%} to {:.2%})".format(*stats.mean_interval(scores))
+    return with_interval(scores)
 
 
 def pflop(outcome: dict[str, Any]) -> str:
@@ -60,6 +66,8 @@ def ablate(answer: dict[str, Any]) -> Table:
 
 def exchange(answer: dict[str, Any]) -> Table:
     goal = f"For {answer['pass_rate']:.0%} of runs to reach {answer['target']:.2%}"
+    if all(len(set(point["accuracies"])) == 1 for point in answer["points"]):
+        return outcomes(answer["points"]), "The runs do not vary; score on more images."
     if answer["needed"] is None:
         return outcomes(answer["points"]), f"{goal}, no number of epochs is enough on this fit."
     low, high = (f"{end:.2f}" if end else "never" for end in answer["needed_interval"])
@@ -90,8 +98,7 @@ def prune(answer: dict[str, Any]) -> Table:
 
 
 def collection(answer: dict[str, Any]) -> str:
-    text = "Mean accuracy {:.2%} ({:.2%} to {:.2%})."
-    text = text.format(*stats.mean_interval(answer["accuracies"]))
+    text = f"Mean accuracy {with_interval(answer['accuracies'])}."
     if answer["corrupted"]:
         text += (
             f" {answer['corrupted']:,} labels were corrupted. Of as many images at the top of each"

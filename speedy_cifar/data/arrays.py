@@ -11,15 +11,22 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from speedy_cifar.data.sets import USUAL, Data, Request, Size, check_room
-from speedy_cifar.data.splits import with_a_tenth_held_out
-from speedy_cifar.messages import blame, counted, say
+from speedy_cifar.data.splits import short_hash, with_a_tenth_held_out
+from speedy_cifar.messages import Refusal, blame, counted, say
 
 
 def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
     """The order of axes that gives (N, C, H, W). The channels are the shorter end of an image."""
     if len(shape) != 4 or shape[1] == shape[3]:
-        raise ValueError(f"images of shape {tuple(shape)} are not (N, H, W), with channels or not")
+        raise Refusal(f"its images have the shape {tuple(shape)}; reshape them to (N, H, W, C)")
     return (0, 1, 2, 3) if shape[1] < shape[3] else (0, 3, 1, 2)
+
+
+def image_shape(shape: Sequence[int], size: Size) -> tuple[int, ...]:
+    """The (C, H, W) that an array of this shape will give."""
+    shape = (*shape, 1) if len(shape) == 3 else shape
+    _, channels, *own_size = (shape[axis] for axis in channels_first(shape))
+    return channels, *(size or own_size)
 
 
 def rescaled(images: Tensor, size: Size) -> Tensor:
@@ -28,10 +35,13 @@ def rescaled(images: Tensor, size: Size) -> Tensor:
     return F.interpolate(images.contiguous(), size, mode="bilinear", antialias=True)
 
 
-def levels_between(low: float, high: float, floats: bool) -> list[float]:
+def levels_between(low: float, high: float, floats: bool, sample: Any) -> list[float]:
     """The whole range of the pixels' type if they use a quarter of it, and otherwise their own."""
     if not math.isfinite(high - low):
-        raise ValueError("some pixels are not finite")
+        raise Refusal("some pixels are not finite; replace them, as with np.nan_to_num")
+    first, last = np.percentile(sample, [1, 99]).tolist()
+    if 0 < (spread := last - first) < (high - low) / 16:  # wild values would leave no contrast
+        return [max(low, first - spread), min(high, last + spread)]
     for full in (1, 255) if floats else (65535,):
         if 0 <= low and high <= full and high - low >= full / 4:
             return [0, full]
@@ -44,17 +54,18 @@ def _levels_of(array: Any) -> Sequence[float]:
         return ()
     low, high, floats = float(array.min()), float(array.max()), array.dtype.kind == "f"
     unit = floats and 0.5 / 255 < high <= 1
-    sample = array[:: len(array) // 100 + 1].astype(np.float32) * (255 if unit else 1)
+    some = array[:: len(array) // 100 + 1]
+    sample = some.astype(np.float32) * (255 if unit else 1)
     slack = 0.1 if unit else 0  # for fp16's rounding
     if 0 <= low and high <= 255 and np.abs(sample - np.rint(sample)).max() <= slack:
         return ()
-    levels = levels_between(low, high, floats)
+    levels = levels_between(low, high, floats, some.astype(float))
     return () if levels == [0, 1] else levels
 
 
 def _stretched(values: Any, levels: Sequence[float]) -> Any:
     if not np.isfinite(values).all():
-        raise ValueError("some pixels are not finite")
+        raise Refusal("some pixels are not finite; replace them, as with np.nan_to_num")
     low, high = levels
     return np.rint((values.astype(np.float64) - low) * (255 / (high - low))).clip(0, 255)
 
@@ -74,7 +85,7 @@ def as_images(array: Any, size: Size = None, levels: Sequence[float] = ()) -> Te
         elif part.dtype != np.uint8:
             part = np.rint(part.astype(np.float32) * 255) if unit else part
             if not ((part >= 0) & (part <= 255) & (part == np.rint(part))).all():
-                raise ValueError("pixels are neither from 0 to 1 nor whole numbers from 0 to 255")
+                raise Refusal("some pixels are out of range; scale them all to 0-1, or to bytes")
         images[start : start + chunk] = rescaled(torch.from_numpy(part.astype(np.uint8)), size)
     return images
 
@@ -83,13 +94,15 @@ def as_labels(array: Any) -> Any:
     """Labels that are flat, in a column or one-hot -> (N,) whole numbers or names."""
     if array.ndim == 2 and array.shape[1] > 1:
         if not (np.isin(array, (0, 1)).all() and (array.sum(1) == 1).all()):
-            raise ValueError(f"labels of shape {array.shape} are not one-hot")
+            raise Refusal(
+                f"labels of shape {array.shape} are not one-hot; give each image one class"
+            )
         array = array.argmax(1)
     array = array.reshape(len(array))
     if array.dtype.kind in "SU":
         return array.astype(str)
     if (bad := array[~np.isfinite(array) | (array % 1 != 0)]).size:
-        raise ValueError(f"label {bad[0]} is out of range")
+        raise Refusal(f"label {bad[0]} is no class; use whole numbers or names")
     return array.astype(np.int64)
 
 
@@ -123,30 +136,30 @@ def number_classes(
         known = [label for label in known if label not in damage]
     index = {label: i for i, label in enumerate(known)}
     if strays := [label for part in labels for label in part.tolist() if label not in index]:
-        raise ValueError(f"label {strays[0]!r} is out of the training classes' range")
+        raise Refusal(
+            f"label {strays[0]!r} is not a class of the training set; correct or remove it"
+        )
     if len(known) < 2 and not only_scored:
-        raise ValueError("it takes two classes to train")
+        raise Refusal("it takes two classes to train; add another")
     numbers = [torch.tensor([index[label] for label in part.tolist()]) for part in labels]
     return numbers, [str(label) for label in classes or known]
 
 
-def warn_if_flat(name: str, images: Tensor) -> None:
-    """For deep pixels, where a few wild values can take the whole scale for themselves."""
-    sample = images[:: images.numel() // 2**22 + 1]
-    low, high = np.percentile(sample.numpy(), [1, 99])
-    if high - low < 16:
-        problem = f"98% of its pixels become {low:.0f} to {high:.0f} of 255, with little contrast"
-        say(f"{name}: {problem}. Clip any outliers, or give load_data the levels to keep.")
-
-
 def assembled(
-    images: Sequence[Tensor], labels: list[Tensor], classes: list[str], name: str, only_scored: bool
+    images: Sequence[Tensor],
+    labels: list[Tensor],
+    sources: Tensor,
+    classes: list[str],
+    name: str,
+    only_scored: bool,
 ) -> Data:
+    """There is one tensor of images for each split, and one of `sources` for all of them."""
     if len(images) == 2:
-        return Data(images[0], labels[0], images[1], labels[1], classes, name)
+        data = Data(images[0], labels[0], images[1], labels[1], classes, name)
+        return data.noting(sources=sources.split([*map(len, labels)]))
     if not only_scored:
         say(f"{name} has no test split, so in a run a tenth of each class is held out.")
-    return with_a_tenth_held_out(images[0], labels[0], classes, name)
+    return with_a_tenth_held_out(images[0], labels[0], sources, classes, name)
 
 
 def make_data(
@@ -154,20 +167,19 @@ def make_data(
 ) -> Data:
     """Check and convert arrays or tensors: images, labels and, if any, test images and labels."""
     size, levels, only_scored = request.size, request.levels, request.only_scored
-    with blame(name):
+    with blame(name, "give arrays of numbers, in the shapes of docs/data.md"):
         arrays = tuple(np.asarray(a.numpy(force=True) if torch.is_tensor(a) else a) for a in arrays)
         counts = [len(a) for a in arrays]
         if len(arrays) not in (2, 4) or counts[::2] != counts[1::2] or 0 in counts:
-            raise ValueError(f"images and labels do not pair up, with lengths {counts}")
+            raise Refusal(f"the lengths {counts} do not pair up; give each image one label")
         if is_unlabelled(arrays[-1], arrays[1]):
             arrays = arrays[:2]
         given = [as_labels(array) for array in arrays[1::2]]
         labels, names = number_classes(given, classes, only_scored)
+        check_room(name, sum(counts[::2]), image_shape(arrays[0].shape, size))
         levels = _levels_of(arrays[0]) if levels is None else levels  # the test images have no say
         images = [as_images(array, size, levels) for array in arrays[::2]]
         if images[0].shape[1:] != images[-1].shape[1:]:
-            raise ValueError("training and test images differ in shape")
-        check_room(name, sum(counts[::2]), images[0].shape[1:])
-    if levels:
-        warn_if_flat(name, images[0])
-    return assembled(images, labels, names, name, only_scored).noting(levels=levels or ())
+            raise Refusal("training and test images differ in shape; resize them with --image-size")
+    sources = torch.tensor([short_hash(row.tobytes()) for array in arrays[::2] for row in array])
+    return assembled(images, labels, sources, names, name, only_scored).noting(levels=levels or ())

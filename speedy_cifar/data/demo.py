@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from speedy_cifar.data.arrays import make_data
-from speedy_cifar.data.sets import Data, Request
+from speedy_cifar.data.sets import Data, Request, check_room
 
 DEMO = "generated demo patterns (not CIFAR-10)"
 DEMO_HYP = {"width": 16, "batch_size": 128, "epochs": 4.0}  # small enough for any laptop
@@ -15,6 +15,7 @@ DEMO_HYP = {"width": 16, "batch_size": 128, "epochs": 4.0}  # small enough for a
 def demo_data(request: Request) -> Data:
     """Five patterns, coarse or fine, under noise. Their colours are random, and so tell nothing."""
     n, rng = 6000, np.random.default_rng(0)
+    check_room(DEMO, n, (3, *(request.size or (32, 32))))
     labels, grid = np.arange(n) % 10, np.arange(32, dtype=np.float32)
     pace = np.where(labels < 5, 0.5, 1.1)[:, None, None] * rng.uniform(0.85, 1.15, (n, 1, 1))
     y, x = (pace * (axis - rng.uniform(8, 24, (n, 1, 1))) for axis in (grid[:, None], grid))

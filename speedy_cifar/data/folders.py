@@ -104,14 +104,9 @@ def _other_level(path: Path, classes: dict[_Folder, str]) -> tuple[PurePath | No
         return None, None
     home = path.joinpath(*next(f for f in classes if classes[f] == label)[: level + 1])
     only_extras = all(made_of(other, f"{EXTRAS}|{STORES}") for other in inside.keys() - {label})
-    rival = home if only_extras or made_of(label, "data|datasets?") else None
+    all_alike = all(names == first for names in inside.values())
+    rival = home if only_extras or all_alike or made_of(label, "data|datasets?") else None
     taken, deeper = ", ".join(sorted(inside)[:5]), ", ".join(sorted(first)[:5])
-    if all(names == first for names in inside.values()):
-        way_out = "If either are splits, arrange them as train/CLASS and test/CLASS."
-        return (
-            rival,
-            f"{path}: {taken} are taken as the classes, but each holds {deeper}. {way_out}",
-        )
     problem = f"{taken} are taken as the classes, not the level below ({label}: {deeper})"
     return rival, f"{path}: {problem}. For those, give --data {home}."
 
@@ -122,6 +117,9 @@ def _unsplit(folders: set[_Folder], top: int) -> dict[str, dict[_Folder, str]]:
     in_use = [name for name in names if not _UNLABELLED.search(name)]
     kinds = set(map(split_of, in_use))
     sure = None not in kinds and all(_sure_splits(in_use))
+    inner = _names_at(top + 1, folders)
+    if "train" in inner and all(map(is_plain_split, inner)):  # cat/train, cat/test, dog/train...
+        return {name: {f: f[top] for f in folders if f[top + 1 :][:1] == (name,)} for name in inner}
     if not (sure and (len(kinds) > 1 or any(map(is_plain_split, names)))):
         return {"train": _by_level(folders, top)} if names else {}
     if "train" in kinds:

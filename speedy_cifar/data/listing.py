@@ -12,7 +12,7 @@ from pathlib import Path, PurePath
 from typing import IO, Any
 
 from speedy_cifar.data.sets import MAX_IMAGES
-from speedy_cifar.messages import BadInput, say
+from speedy_cifar.messages import BadInput, Refusal, say
 
 Files = dict[PurePath, Callable[[], IO[bytes]]]  # how to open each file of a folder, tar or zip
 TABLE_FILE = re.compile(r"(?i)\.(csv|tsv|txt|jsonl)$")
@@ -66,12 +66,29 @@ def _zip_members(archive: zipfile.ZipFile) -> Iterator[tuple[str, Any, int]]:
         yield name.replace("\\", "/"), functools.partial(archive.open, member), member.file_size
 
 
+def archive_above(path: Path) -> Path | None:
+    """For a path such as sets.zip/birds."""
+    return next((above for above in path.parents if above.is_file()), None)
+
+
+def without_pattern(path: Path) -> tuple[Path, str]:
+    """photos/*.jpg means the set in photos, with only its pictures that end in .jpg."""
+    return (path.parent, path.name[1:].lower()) if path.name.startswith("*") else (path, "")
+
+
 def list_files(path: Path, stack: contextlib.ExitStack) -> Files:
     """The files of a folder, zip or tar, less desktops' litter. Nothing is unpacked."""
+    if not path.exists() and (archive := archive_above(path)):
+        inside = {
+            f: opener for f, opener in list_files(archive, stack).items() if path in f.parents
+        }
+        if not inside:
+            raise Refusal(f"{archive} has no such folder; check --data")
+        return inside
     if path.is_dir():
         entries = _walk(path)
-    elif not path.is_file():
-        raise ValueError("it is a pipe or a device, not a file")
+    elif path.stat() and not path.is_file():
+        raise Refusal("it is a pipe or a device; save what it gives as a file")
     elif tarfile.is_tarfile(path):
         entries = _tar_members(stack.enter_context(tarfile.open(path)))
     elif zipfile.is_zipfile(path):
@@ -79,7 +96,7 @@ def list_files(path: Path, stack: contextlib.ExitStack) -> Files:
     elif DATA_FILE.search(path.name) and not ARCHIVE_FILE.search(path.name):
         return {path: lambda: path.open("rb")}
     else:
-        raise ValueError("it is not a folder or a whole tar, zip or .npz")
+        raise Refusal("it is not a whole tar, zip or .npz; get a good copy, or give a folder")
     files: Files = {}
     for count, (name, opener, size) in enumerate(entries, 1):
         if count > MAX_IMAGES:

@@ -10,6 +10,7 @@ from filelock import FileLock
 from speedy_cifar.data.arrays import make_data
 from speedy_cifar.data.demo import demo_data
 from speedy_cifar.data.formats.dataset import is_dataset, read_datasets
+from speedy_cifar.data.listing import archive_above, without_pattern
 from speedy_cifar.data.readers import from_found, read_path
 from speedy_cifar.data.sets import MAX_SIDE, SMALLEST, Data, Levels, Request
 from speedy_cifar.messages import BadInput, blame, brief, say
@@ -41,8 +42,10 @@ def _find_cifar(classes: int, request: Request) -> Data:
 
 
 def is_stored(path: Any) -> bool:
-    is_path = isinstance(path, str | os.PathLike) and path != "demo"
-    return is_path and Path(path).expanduser().exists()
+    if not isinstance(path, str | os.PathLike) or path == "demo":
+        return False
+    path, _ = without_pattern(Path(path).expanduser())
+    return path.exists() or bool(archive_above(path))
 
 
 def load_data(
@@ -78,7 +81,7 @@ def load_data(
     datasets = list(path) if isinstance(path, tuple | list) else [path]
     if len(datasets) > 2 or not all(map(is_dataset, datasets)):
         raise BadInput("data must be a path, arrays, or one or two Datasets of (image, label)")
-    with blame("your Dataset"):
+    with blame("your Dataset", "make sure that every item can be read"):
         data = from_found(read_datasets(datasets, size), "your Dataset", request)
     return data.noting(labels_from="its items")
 
@@ -86,7 +89,7 @@ def load_data(
 def as_data(data: Any, request: Request) -> Data:
     """Whatever `train` takes for its data."""
     if isinstance(data, Data):
-        return data.noting(rows=None)  # ids are rows of this, however it was made
+        return data if data.train_paths else data.noting(rows=None)  # ids are rows of this
     if hasattr(data, "train_images"):  # what the script's `load_cifar10` gave
         made = make_data(*data[:4], classes=data.classes, request=request)
         return made.noting(in_order=True)

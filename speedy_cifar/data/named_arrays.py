@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from speedy_cifar.data.arrays import channels_first, is_unlabelled, make_data
+from speedy_cifar.data.arrays import image_shape, is_unlabelled, make_data
 from speedy_cifar.data.sets import MAX_IMAGES, USUAL, Data, Request, check_room
 from speedy_cifar.data.split_names import SPLITS, choose_splits, split_of, words_of
-from speedy_cifar.messages import BadInput, counted, say
+from speedy_cifar.messages import BadInput, Refusal, counted, say
 
 _ROLES = {
     "x": "x|data|images?|imgs?|inputs?|features",
@@ -83,7 +83,7 @@ def sort_arrays(
         whole = [splits[kind] for kind in ("test", "val") if len(splits[kind]) == 2]
         splits = {"train": whole[0] if whole else {}}
     if len(splits["train"]) != 2 or any(set(split) == {"y"} for split in splits.values()):
-        raise ValueError("it needs the arrays x_train and y_train, and may have x_test and y_test")
+        raise Refusal("it lacks images or labels; call its arrays x_train, y_train, x_test, y_test")
     return splits, class_names
 
 
@@ -93,13 +93,12 @@ def from_arrays(
     """Arrays are known by their names (x_train, test/labels...), or else by their shapes."""
     splits, names = sort_arrays(arrays, name, request)
     classes = arrays[names].load().astype(str).tolist() if names else classes
-    images = arrays[splits["train"]["x"]]
-    shape = images.shape + (1,) * (len(images.shape) == 3)
-    _, channels, *own_size = (shape[axis] for axis in channels_first(shape))
     used = [arrays[key] for split in splits.values() for key in split.values()]
     raw_bytes = sum(math.prod(array.shape) * array.itemsize for array in used)
     count = sum(arrays[split["x"]].shape[0] for split in splits.values() if len(split) == 2)
-    check_room(name, count, (channels, *(request.size or own_size)), raw_bytes)
+    check_room(
+        name, count, image_shape(arrays[splits["train"]["x"]].shape, request.size), raw_bytes
+    )
     labels = {kind: arrays[split["y"]].load() for kind, split in splits.items() if "y" in split}
     labelled = [kind for kind in labels if not is_unlabelled(labels[kind], labels["train"])]
     if left := sorted(splits.keys() - labelled):

@@ -4,7 +4,7 @@ import contextlib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path, PurePath
 from typing import IO, Any
 
@@ -21,11 +21,11 @@ from speedy_cifar.data.arrays import (
     levels_between,
     number_classes,
     rescaled,
-    warn_if_flat,
 )
 from speedy_cifar.data.listing import DATA_FILE, Files
 from speedy_cifar.data.sets import Data, Request, check_room
 from speedy_cifar.data.split_names import choose_splits
+from speedy_cifar.data.splits import short_hash
 from speedy_cifar.messages import BadInput, brief, counted, say
 
 
@@ -109,9 +109,7 @@ def _each_picture(
 def _refuse_unreadable(problems: dict[Any, str]) -> None:
     if problems:
         named = ", ".join(f"{file} ({problem})" for file, problem in problems.items())
-        raise BadInput(
-            f"cannot use {named}; mend or remove {'it' if len(problems) == 1 else 'them'}"
-        )
+        raise BadInput(f"cannot use {named}; replace or remove each")
 
 
 def only_pictures(files: Files) -> Files:
@@ -123,6 +121,32 @@ def only_pictures(files: Files) -> Files:
     others: dict[Any, str] = {file: "" for file in unknown if DATA_FILE.search(file.name)}
     _each_picture(unknown, "Listing", others, lambda *_: None)
     return {file: opener for file, opener in files.items() if file not in others}
+
+
+def without_masks(pictures: Files, ending: str) -> Files:
+    """Those whose names have this ending, less any x_mask.png that lies beside its x.jpg."""
+    stems = {file.with_suffix("") for file in pictures}
+
+    def is_a_mask(file: PurePath) -> bool:
+        named = re.fullmatch(r"(?i)(.+)[-_. ](mask|seg|segmentation)(_\d+)?", file.stem)
+        return bool(named and file.with_name(named[1]) in stems)
+
+    chosen = (file for file in pictures if file.name.lower().endswith(ending))
+    return {file: pictures[file] for file in chosen if ending or not is_a_mask(file)}
+
+
+def refuse_twins(path: Path, files: Collection[PurePath]) -> None:
+    """x.jpg with x.png beside it, all through a set, is photos with their masks."""
+    stems = Counter(file.with_suffix("") for file in files)
+    twins = [file for file in files if stems[file.with_suffix("")] > 1]
+    if len(twins) > len(files) / 2:
+        a, b, *_ = (file for file in twins if file.with_suffix("") == twins[0].with_suffix(""))
+        problem = (
+            f"{path} has its pictures in pairs, as {a.name} and {b.name}, like photos and masks"
+        )
+        raise BadInput(
+            f"{problem}; choose with --data '{path}/*{a.suffix}' or '{path}/*{b.suffix}'"
+        )
 
 
 def _headers(files: Files, problems: dict[Any, str]) -> tuple[dict[Any, Any], set[Any], Files]:
@@ -150,17 +174,20 @@ def _headers(files: Files, problems: dict[Any, str]) -> tuple[dict[Any, Any], se
 
 
 def _levels_of_pictures(deep: Files, problems: dict[Any, str]) -> Sequence[float]:
-    ends, modes = [], set()
+    ends, samples, modes = [], [], set()
 
     def look(_: PurePath, picture: Image.Image) -> None:
         values = np.asarray(picture)
         if not np.isfinite(values).all():
             raise ValueError("some pixels are not finite")
         ends.extend([float(values.min()), float(values.max())])
+        samples.append(values.flatten()[:: values.size * len(deep) // 2**20 + 1].astype(float))
         modes.add(picture.mode)
 
     _each_picture(deep, "Measuring", problems, look)
-    levels = levels_between(min(ends), max(ends), "F" in modes) if ends else ()
+    if not ends:
+        return ()
+    levels = levels_between(min(ends), max(ends), "F" in modes, np.concatenate(samples))
     return () if levels in ([0, 1], [0, 65535]) else levels
 
 
@@ -178,6 +205,8 @@ def from_pictures(
         say(f"Skipped {len(left):,} files that are not images of a class in use, as {left[0]}.")
     files = {file: opener for file, opener in files.items() if file in slots}
     numbers, classes = number_classes(_label_arrays(splits), classes, request.only_scored)
+    if size:  # the channels are not known yet, but there is at least one
+        check_room(name, len(slots), (1, *size))
     problems: dict[Any, str] = {}
     sizes, coloured, deep = _headers(files, problems)
     if not sizes:
@@ -192,19 +221,23 @@ def from_pictures(
         levels = _levels_of_pictures({f: o for f, o in deep.items() if f in splits[0]}, problems)
     images = torch.empty(len(slots), *common, shape[0], dtype=torch.uint8).permute(0, 3, 1, 2)
 
+    sources = torch.empty(len(slots), dtype=torch.int64)
+
     def decode(file: PurePath, picture: Image.Image) -> None:
+        sources[slots[file]] = short_hash(picture.tobytes() + bytes(picture.getpalette() or ()))
         images[slots[file]] = pixels_of(picture, shape, levels)
 
     _each_picture(files, "Decoding", problems, decode)
     _refuse_unreadable(problems)
     parts = images.split([*map(len, splits)])
-    if deep:
-        warn_if_flat(name, parts[0])
-    data = assembled(parts, numbers, classes, name, request.only_scored)
-    paths = [str(file) for file in slots if isinstance(file, PurePath)]
-    rows = data.rows or torch.arange(len(slots)).split([*map(len, splits)])
-    train_paths, test_paths = ([paths[i] for i in part.tolist() if paths] for part in rows)
-    return data.noting(levels=levels or (), train_paths=train_paths, test_paths=test_paths)
+    data = assembled(parts, numbers, sources, classes, name, request.only_scored)
+    data = data.noting(levels=levels or ())
+    if not (paths := [str(file) for file in slots if isinstance(file, PurePath)]):
+        return data  # they are a Dataset's, or a Parquet file's
+    # An id must name one file, so the test images are numbered on from the training images.
+    ids = torch.arange(len(slots)).split([len(data.train_labels), len(data.test_labels)])
+    train_paths, test_paths = ([paths[i] for i in part.tolist()] for part in data.rows or ids)
+    return data.noting(rows=ids, train_paths=train_paths, test_paths=test_paths)
 
 
 def _label_arrays(splits: list[dict[PurePath, Any]]) -> list[Any]:

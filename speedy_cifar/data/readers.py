@@ -7,9 +7,22 @@ from speedy_cifar.data.folders import no_classes
 from speedy_cifar.data.formats.cifar import CIFARS, read_cifar
 from speedy_cifar.data.formats.found import Found
 from speedy_cifar.data.formats.numpy_files import arrays_in
-from speedy_cifar.data.listing import ARCHIVE_FILE, TABLE_FILE, Files, list_files, path_below
+from speedy_cifar.data.listing import (
+    ARCHIVE_FILE,
+    TABLE_FILE,
+    Files,
+    list_files,
+    path_below,
+    without_pattern,
+)
 from speedy_cifar.data.named_arrays import from_arrays
-from speedy_cifar.data.pictures import Labelled, from_pictures, only_pictures
+from speedy_cifar.data.pictures import (
+    Labelled,
+    from_pictures,
+    only_pictures,
+    refuse_twins,
+    without_masks,
+)
 from speedy_cifar.data.readings import decided, readings_of
 from speedy_cifar.data.sets import Data, Request
 from speedy_cifar.data.split_names import split_of
@@ -37,7 +50,7 @@ def from_found(found: Found, name: str, request: Request) -> Data:
 
 def _read_folders(files: Files, path: Path, request: Request) -> Data:
     """Images that class folders or a table label, or the other formats."""
-    pictures = only_pictures(files)
+    pictures = without_masks(only_pictures(files), request.ending)
     readings = readings_of(files, pictures, path, request)
     if not readings:
         tables = [f for f in files if TABLE_FILE.search(f.name) and f.suffix.lower() != ".txt"]
@@ -50,6 +63,7 @@ def _read_folders(files: Files, path: Path, request: Request) -> Data:
     reading = decided(path, readings)
     if reading.found:
         return from_found(reading.found, str(path), request)
+    refuse_twins(path, reading.labels)
     listed = {file: opener for file, opener in files.items() if file not in reading.tables}
     data = from_pictures(listed, reading.splits, str(path), request)
     return data.noting(labels_from=reading.source)
@@ -89,5 +103,6 @@ def read_listed(files: Files, path: Path, request: Request) -> Data:
 
 
 def read_path(path: Path, request: Request) -> Data:
+    path, ending = without_pattern(path)
     with blame(path), contextlib.ExitStack() as stack:
-        return read_listed(list_files(path, stack), path, request)
+        return read_listed(list_files(path, stack), path, request._replace(ending=ending))

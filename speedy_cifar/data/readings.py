@@ -1,7 +1,7 @@
 """The ways to read a set. If two give different labels or splits, the user chooses."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
@@ -14,8 +14,11 @@ from speedy_cifar.data.named_arrays import sort_arrays
 from speedy_cifar.data.pictures import Labelled
 from speedy_cifar.data.sets import SMALLEST, Request
 from speedy_cifar.data.split_names import SPLITS, split_of
-from speedy_cifar.data.tables.labelling import read_labels
-from speedy_cifar.messages import BadInput, quietly, say
+from speedy_cifar.data.tables.columns import like_classes
+from speedy_cifar.data.tables.labelling import OF_LABELS, read_labels
+from speedy_cifar.messages import BadInput, Refusal, quietly, say
+
+_OF_A_PROJECT = re.compile("(?i)docs?|documentation|src|assets|notebooks")  # a repository's folders
 
 
 class _Reading(NamedTuple):
@@ -70,6 +73,7 @@ def _read_tables(
         table = read_labels(tables, pictures, path, column, classed)
     except (ValueError, ModuleNotFoundError) as error:
         needed = only_shelves and not isinstance(error, ModuleNotFoundError)
+        needed |= not request.labels and any(OF_LABELS.search(file.name) for file in tables)
         if needed or not classes or request.labels not in (None, "folders"):
             raise
         say(f"No table is used: {error}")
@@ -131,42 +135,39 @@ def _with_table(folders: _Reading, table: Any, path: Path, request: Request) -> 
     return folders._replace(splits=splits, tables=table.tables)
 
 
-def _disagreement(pairs: list[tuple[str, str]]) -> float:
-    """The share of (folder, label) pairs that no renaming of the classes would reconcile."""
-    folders, labels, agreed = set(), set(), 0
-    for (folder, label), count in Counter(pairs).most_common():
-        if folder not in folders and label not in labels:
-            folders.add(folder)
-            labels.add(label)
-            agreed += count
-    return 1 - agreed / len(pairs) if pairs else 0
+def _disagree(pairs: list[tuple[str, str]], classes: set[str]) -> bool:
+    """Of (folder, label) pairs. A table may rename the classes, but not after other folders."""
+    known = {as_number(name.casefold()) for name in classes}
+    same = {(as_number(folder.casefold()), as_number(label.casefold())) for folder, label in pairs}
+    one_to_one = len(same) == len({a for a, _ in same}) == len({b for _, b in same})
+    return not one_to_one or any(label in known and label != folder for folder, label in same)
 
 
 def _folders_or_table(
     folders: _Reading, table: Any, path: Path, request: Request
 ) -> list[_Reading]:
-    """Class folders are the classes, unless a table is plainly of labels."""
+    """Class folders are the classes, unless a table of labels says otherwise."""
     classed = folders.labels
     pairs = [(classed[file], label) for file, label in table.labels.items() if file in classed]
     training = [file for file in table.labels if table.splits[file] == "train"]
-    differs = 1 if pairs and (table.doubt or request.labels) else _disagreement(pairs)
+    classes = set(classed.values())
+    differs = bool(pairs) and bool(table.doubt or request.labels or _disagree(pairs, classes))
     has_more = sum(file not in classed for file in training) > len(classed)
     if request.labels == "folders" or not (differs or has_more or (table.labels and not classed)):
         return [_with_table(folders, table, path, request)]
 
     covered = {folder for folder, _ in pairs}
-    classes = set(classed.values())
     in_stores = all(map(_is_shelf, covered)) and any(made_of(name, STORES) for name in covered)
     shelves = in_stores or all(map(_is_shelf, classes))
     signs = shelves + _are_stores(classes) + table.headed  # any two: the folders are no classes
     table_wins = request.labels or not classed or signs > 1
-    # A table with a few slips, or of the test images alone, is no other reading of the set.
-    is_rival = table.plain and not table.doubt and training and (differs > 0.02 or has_more)
-    if not (table_wins or shelves or is_rival):
-        say(f"The class folders differ from {table.source}; to take that, give --labels.")
+    # With no headings, nothing says that a column of repeated values holds only other facts.
+    unheaded = table.column.isdecimal() and (table.doubt or like_classes([*table.labels.values()]))
+    if not (table_wins or shelves or table.headed or unheaded):
+        say(f"The class folders are the labels, not {table.source}; to take that, give --labels.")
         return [_with_table(folders, table, path, request)]
     if table.doubt:
-        raise table.doubt
+        raise Refusal(f"{table.doubt}{'; or use --labels folders' * bool(classed)}")
     splits = _from_rows(table, table.labels, trains=False)
     by_table = _Reading(table.source, f"--labels {table.column!r}", splits, tables=table.tables)
     by_table = by_table._replace(note=f"{path}: the labels are {table.source}.")
@@ -211,7 +212,8 @@ def readings_of(files: Files, pictures: Files, path: Path, request: Request) -> 
     tables = {file: opener for file, opener in others.items() if TABLE_FILE.search(file.name)}
     foreign = {file: opener for file, opener in others.items() if file not in tables}
     splits, deeper, note = labelled_folders(pictures, path)
-    names = ", ".join(sorted({c for split in splits.values() for c in split.values()})[:3])
+    classes = sorted({label for split in splits.values() for label in split.values()})
+    names = ", ".join(classes[:3])
     folders = _Reading(f"the class folders (as {names})", "--labels folders", splits, note=note)
     table = _read_tables(tables, pictures, path, folders, request) if tables and pictures else None
     readings = _folders_or_table(folders, table, path, request) if table else [folders]
@@ -229,6 +231,7 @@ def readings_of(files: Files, pictures: Files, path: Path, request: Request) -> 
                 f"no table in {path} has a column {request.labels!r}; try --labels folders"
             )
         if deeper and not readings[0].found:
-            way = f"--data {deeper}" if path.is_dir() else "that folder unpacked"
-            readings.append(_Reading(f"the folders in {deeper.name}", way))
+            readings.append(_Reading(f"the folders in {deeper.name}", f"--data {deeper}"))
+        elif not readings[0].found and any(map(_OF_A_PROJECT.fullmatch, classes)):
+            readings.append(_Reading("a folder inside this project", "--data and that folder"))
     return readings

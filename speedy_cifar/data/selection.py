@@ -6,11 +6,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from speedy_cifar.data.sets import Data
-from speedy_cifar.data.splits import hold_out_rows, keys_of, order_of, stratified
+from speedy_cifar.data.splits import (
+    hashes_of,
+    hold_out_rows,
+    is_among,
+    keys_of,
+    order_of,
+    stratified,
+    with_a_tenth_held_out,
+)
 from speedy_cifar.messages import BadInput
+
+_CIFAR_SIZES = (50_000, 10_000, 10), (50_000, 10_000, 100)  # of the splits, and the classes
 
 
 class Images(NamedTuple):
@@ -21,6 +32,8 @@ class Images(NamedTuple):
     trained: Tensor  # for each image of `data`, its row in the set as the caller gave it
     scored: Tensor
     given: Data  # the whole set
+    hashes: Tensor  # of the images that it trains on
+    left_out: int  # test images that are not scored, as the net will have trained on them
 
     @property
     def id(self) -> list[Any]:
@@ -29,12 +42,8 @@ class Images(NamedTuple):
 
     @property
     def paths(self) -> list[str]:
-        """The file of each id that `trained` may hold; empty if the images were not files."""
-        given = self.given
-        if not given.rows or not given.train_paths:
-            return list(given.train_paths)
-        paths = [*given.train_paths, *given.test_paths]
-        return [paths[place] for place in torch.cat(given.rows).argsort().tolist()]
+        """The file of each id; empty if the images were not files."""
+        return [*self.given.train_paths, *self.given.test_paths]
 
     def are_those_of(self, record: dict[str, Any]) -> bool:
         return self.id == [record.get(key) for key in ("data_hash", "image_shape", "classes")]
@@ -58,20 +67,51 @@ def _repeats(indices: Any, count: int) -> Tensor:
     return torch.from_numpy(rows.astype(np.int64)).bincount(minlength=count)
 
 
-def identify(data: Data, h: dict[str, Any], indices: Any = None) -> Images:
-    """Which images a run with these settings has."""
-    images, labels, test = data.train_images, data.train_labels, data[2:4]
-    train_rows, test_rows = data.rows or (torch.arange(len(labels)), torch.arange(len(test[1])))
+def fair_to_score(data: Data, hashes: Tensor, seen: Tensor) -> Tensor:
+    """A mask of the test images, by their `hashes`, that are not among those `seen` in training."""
+    fair = ~is_among(hashes, seen)
+    sizes = len(data.train_labels), len(data.test_labels), len(data.classes)
+    if sizes in _CIFAR_SIZES and fair.float().mean() > 0.99:
+        return torch.ones_like(fair)  # CIFAR-100 has a few copies, and everyone scores it whole
+    return fair
+
+
+def _split_again(data: Data, seen: Tensor) -> Data:
+    """A set that has grown gets another held-out tenth, which must have none of those `seen`."""
+    if not is_among(hashes_of(keys_of(*data[2:4]), data.sources[1]), seen).any():
+        return data
+    images, labels = torch.cat(data[0:4:2]), torch.cat(data[1:4:2])
+    ids = torch.cat(data.rows) if data.rows else torch.arange(len(labels))
+    sources = torch.cat(list(data.sources))
+    again: Any = with_a_tenth_held_out(images, labels, sources, data.classes, data.name, seen)
+    return again.noting(rows=tuple(ids[part] for part in again.rows))
+
+
+def identify(data: Data, h: dict[str, Any], indices: Any = None, seen: Any = ()) -> Images:
+    """Which images a run with these settings has. Its net has trained on those `seen` already."""
+    given, seen = data, torch.as_tensor(seen, dtype=torch.int64)
+    if data.unsplit and len(seen) and not h["validation"]:
+        data = _split_again(data, seen)
+    images, labels, test_images, test_labels = data[:4]
+    ids, scored = data.rows or (torch.arange(len(labels)), torch.arange(len(test_labels)))
+    count = len(ids) + (len(scored) if data.rows else 0)
     keys = keys_of(images, labels)
-    rows, scored = order_of(keys), test_rows
+    hashes = hashes_of(keys, data.sources[0])
     if h["validation"]:  # first, so that leaving rows out does not move it
-        rows, held = hold_out_rows(rows, keys, labels, h["validation"])
-        test, scored = (images[held], labels[held]), train_rows[held]
-        if len({image for image, _ in keys}) < len(keys):
-            keys = [*keys, (b"copies together", b"")]  # stored runs without this mark may leak
+        rows, held = hold_out_rows(keys, labels, h["validation"], is_among(hashes, seen))
+        test, scored, left_out = (images[held], labels[held]), ids[held], 0
+    else:
+        test_hashes = hashes_of(keys_of(test_images, test_labels), data.sources[1])
+        fair = fair_to_score(data, test_hashes, torch.cat([seen, hashes.flatten()]))
+        rows, test = order_of(keys), (test_images[fair], test_labels[fair])
+        scored, left_out = scored[fair], int((~fair).sum())
+    if not len(scored) and (left_out or len(seen)):
+        way_out = "add new images" if len(seen) else "give other test images, or use --validation"
+        raise BadInput(f"the net trains on every image that could be scored; {way_out}")
     if indices is not None:
-        given = len(train_rows) + (len(test_rows) if data.rows else 0)
-        rows = rows.repeat_interleave(_repeats(indices, given)[train_rows][rows])
+        of_training_files = given.train_paths and np.shape(indices) == (len(given.train_paths),)
+        repeats = _repeats(indices, len(given.train_paths) if of_training_files else count)
+        rows = rows.repeat_interleave(F.pad(repeats, (0, count - len(repeats)))[ids][rows])
     if h["subset"] < 1 and len(rows):
         rows = rows[stratified(labels[rows], h["subset"])]
     if len(rows) < 2 or not len(scored):
@@ -80,13 +120,14 @@ def identify(data: Data, h: dict[str, Any], indices: Any = None) -> Images:
     if data.in_order:
         rows = rows.sort().values
     split = Data(images[rows], labels[rows], *test, data.classes, data.name)
-    test_keys = keys_of(*test)
     return Images(
-        data=split.noting(levels=data.levels),
-        fingerprint=_fingerprint(keys) + _fingerprint(test_keys),
-        trained=train_rows[rows],
+        data=split.noting(levels=given.levels, in_order=given.in_order),
+        fingerprint=_fingerprint(keys) + _fingerprint(keys_of(*test)),
+        trained=ids[rows],
         scored=scored,
-        given=data,
+        given=given,
+        hashes=hashes[rows].unique(),
+        left_out=left_out,
     )
 
 

@@ -24,6 +24,7 @@ class Request(NamedTuple):
     levels: Levels = None
     labels: str | None = None  # a column or an array, or "folders"
     only_scored: bool = False  # nothing will train on it, so it needs no training split
+    ending: str = ""  # only pictures whose names end in this are used
     script: Any = None  # the copy of main.py that reads CIFAR-10
 
 
@@ -42,7 +43,9 @@ class _Fields(NamedTuple):
 class Data(_Fields):
     """What its loading found out is kept beside the fields, since people unpack those."""
 
-    rows: tuple[Tensor, Tensor] | None = None  # if we split it: each part's rows in what was given
+    rows: tuple[Tensor, Tensor] | None = None  # each part's ids, if they are not its own rows
+    unsplit = False  # whether it came in one piece, so that the test set is of our choosing
+    sources: Sequence[Any] = (None, None)  # for each part, its images' hashes before any resizing
     levels: Sequence[float] = ()  # if its pixels were stretched: the values that became 0 and 255
     labels: str | None = None  # as the request chose them
     labels_from: str | None = None  # in words
@@ -60,7 +63,8 @@ class Data(_Fields):
         if changes.keys() <= {"name"}:
             kept += ["labels_from"]
         if not {"train_images", "test_images"} & changes.keys():
-            kept += ["train_paths", "test_paths", "in_order"]
+            kept += ["train_paths", "test_paths", "in_order", "sources", "unsplit"]
+            kept += ["rows"] if self.train_paths else []
         return super()._replace(**changes).noting(**{key: getattr(self, key) for key in kept})
 
     def to(self, device: Any) -> "Data":

@@ -78,7 +78,7 @@ class Muon(torch.optim.Optimizer):
         if step - self.rescaled_at >= 2 + step // 18:
             self.rescaled_at = step
             for weight in self.weights:
-                weight.mul_(math.sqrt(len(weight)) / weight.norm())
+                weight.mul_(math.sqrt(len(weight)) / weight.norm().clamp(min=1e-12))  # zeros stay
 
     def flops_per_step(self) -> int:
         shapes = (stack.shape for stack in self.stacks)

@@ -1,6 +1,7 @@
 """A run's settings, checked. A key that you add to `hyp` has no limits but its type."""
 
 import difflib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,28 @@ REPLACED_BY = {  # the settings that a piece of one's own leaves unused; a recor
     "rate": "warmup decay_until final_lr_ratio".split(),
     "loss": ["label_smoothing"],
 }
+
+_ONLY_WITH = {  # a key that turns a trick on, the value that turns it off, and that trick's keys
+    ("muon", False): "muon_lr muon_momentum muon_rescale",
+    ("cutmix", 0): "cutmix_epochs",
+    ("sample_share", 1): "hard_examples full_epochs",
+    ("start_scale", 1): "grow_until",
+    ("both_signs", False): "stem_bias_steps",
+    ("both_signs", True): "widen_stem",
+    ("whiten", False): "whiten_eps whiten_images",
+    ("ema_epochs", 0): "ema_every ema_decay ema_warmup",
+    ("mirror", False): "alternate_mirror",
+    ("tta", 1): "tta_share",
+}
+
+
+def refuse_idle(keys: Iterable[str], runs: Sequence[Hyp]) -> None:
+    """Each of these keys must have an effect in at least one run with these settings."""
+    for (switch, off), its_keys in _ONLY_WITH.items():
+        idle = [key for key in keys if key in its_keys.split()]
+        if idle and all(h[switch] == off for h in runs):
+            problem = f"{idle[0]} has no effect while {switch} is {off}"
+            raise BadInput(f"{problem}; leave it out, or change {switch} or the recipe")
 
 
 def flag(key: str) -> str:

@@ -13,6 +13,7 @@ from speedy_cifar.recipes.images import ChannelsFirst, Jitter, MoreViews, Resizi
 from speedy_cifar.recipes.muon import Muon, WithMuon
 from speedy_cifar.recipes.numbers import KEYS
 from speedy_cifar.recipes.start import FastStart, net_settings
+from speedy_cifar.runs.evaluation import InPieces
 from speedy_cifar.runs.pieces import OwnNet, OwnPieces
 from speedy_cifar.scripts import Hyp, Mixin, Script
 from speedy_cifar.speed import tuned
@@ -81,7 +82,7 @@ def new_run(
     mixins: list[type] = (
         [Tuned] if compile or data.train_images.device.type in tuned.DEVICES else []
     )
-    mixins += [Counted, *_turned_on(_OUTER, h)]
+    mixins += [Counted, InPieces, *_turned_on(_OUTER, h)]
     if own.keys() & {"make_optimizer", "loss", "augment", "rate", "callback"}:
         mixins += [OwnPieces]
     if own.keys() & {"make_model", "scale"}:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -12,13 +13,20 @@ from typing import Any
 from torch import nn
 
 from speedy_cifar.data.load import load_data
-from speedy_cifar.data.selection import identify
 from speedy_cifar.data.sets import Data
-from speedy_cifar.messages import BadInput, blame, say
+from speedy_cifar.messages import BadInput, Diverged, Refusal, blame, say
+from speedy_cifar.recipes.suiting import plan
 from speedy_cifar.runs.checkpoints import Start, read_checkpoint, save_checkpoint, stored_levels
 from speedy_cifar.runs.device import choose_device
-from speedy_cifar.runs.records import append_result, digest, read_results, result_line, summary
-from speedy_cifar.runs.train import settings_for, train
+from speedy_cifar.runs.records import (
+    append_result,
+    digest,
+    read_results,
+    result_line,
+    summary,
+    target,
+)
+from speedy_cifar.runs.train import train
 from speedy_cifar.scripts import Hyp
 
 
@@ -26,7 +34,7 @@ def check_writable(option: str, path: Path) -> None:
     with blame(f"{option} {path}"):
         path.parent.mkdir(parents=True, exist_ok=True)
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise ValueError("a file cannot be written there")
+            raise Refusal("a file cannot be written there; choose another place")
 
 
 def _checkpoint_path(args: argparse.Namespace, seed: int) -> Path:
@@ -65,13 +73,14 @@ def _check_outputs(args: argparse.Namespace, results: Path | None, seeds: range)
 
 def _resumed(args: argparse.Namespace, data: Data, overrides: Hyp, seeds: range) -> dict[int, Any]:
     """By seed, the runs that are not to be made again."""
-    h, results = settings_for(data, args.recipe, overrides, args.script), args.out / "results.jsonl"
+    h, images, _ = plan(data, args.recipe, overrides, args.script)
+    results, source_hash = args.out / "results.jsonl", args.script.source_hash
     precision = choose_device(args.device, args.precision, args.script)[1]
-    images, done, others = identify(data, h), {}, set()
+    done, others = {}, set()
     for run in read_results(results, runs_only=True):
         whole = not run["custom"] and not run.get("stopped") and run["seed"] in seeds
         if whole and images.are_those_of(run) and run["precision"] == precision:
-            if run["source_hash"] != args.script.source_hash:
+            if run["source_hash"] != source_hash:
                 others.add(run["seed"])
             elif digest(run["hyp"]) == digest(h):
                 done[run["seed"]] = run
@@ -93,6 +102,15 @@ def _holds(args: argparse.Namespace, record: dict[str, Any]) -> bool:
     return False
 
 
+def _save(path: Path, net: nn.Module, record: dict[str, Any]) -> None:
+    """A net that may be no better than chance goes beside a checkpoint, and never over it."""
+    if record["failed"] and path.exists() and path.stat().st_size:
+        beside = (path.with_name(f"unproven-{n}{path.suffix}") for n in itertools.count(1))
+        kept, path = path, next(other for other in beside if not other.exists())
+        say(f"This net scores no better than chance, so {kept} is kept, and it is saved as {path}.")
+    save_checkpoint(path, net, record)
+
+
 def _keep(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> None:
     """The result line and the checkpoint. If one cannot be written, the other still is."""
     try:
@@ -104,7 +122,7 @@ def _keep(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> N
         raise OSError(f"{problem}; make room, and add the line above to its results") from error
     finally:
         if args.save:
-            save_checkpoint(_checkpoint_path(args, record["seed"]), net, record)
+            _save(_checkpoint_path(args, record["seed"]), net, record)
 
 
 def battery(args: argparse.Namespace, overrides: Hyp) -> None:
@@ -125,6 +143,8 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
         options["load_seconds"] = 0
         if args.script.names["__name__"] == "__main__":  # for a notebook or `python -i` to look at
             args.script.names.update(net=net, record=done[seed])
+        if done[seed]["failed"] == "blew up":
+            raise Diverged(f"seed {seed} blew up, so it is not kept; lower --lr and --bias-lr")
         _keep(args, net, done[seed])
     if args.runs > 1:
-        print(summary([record["accuracy"] for record in done.values()], args.recipe))
+        print(summary([record["accuracy"] for record in done.values()], target(done[args.seed])))

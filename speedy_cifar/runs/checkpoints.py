@@ -1,6 +1,8 @@
 """Saving a net with its record, and loading it again."""
 
+import contextlib
 import io
+import math
 import os
 import zipfile
 from collections.abc import Callable
@@ -8,16 +10,21 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from speedy_cifar.data.sets import Data, Levels
-from speedy_cifar.messages import BadInput, blame, say
+from speedy_cifar.data.splits import UNKNOWN
+from speedy_cifar.messages import BadInput, Refusal, blame, say
 from speedy_cifar.recipes.numbers import RECIPES
 from speedy_cifar.recipes.settings import defaults, stored_settings
-from speedy_cifar.runs.prediction import run_for
+from speedy_cifar.runs.prediction import logits_of, plain_copy, run_for
 from speedy_cifar.runs.records import as_plain, check_record
 from speedy_cifar.scripts import Hyp, Script, script_of, script_that_made
 
+UNCHECKED = (
+    "The checkpoint does not list all of its training images, "
+    "so it could not be checked that this score leaves them out."
+)
 _FORMAT = 2  # in 1, the bias of `fast`'s stem was not its projection's
 
 
@@ -34,10 +41,31 @@ def write_whole(path: Path, content: bytes) -> None:
         part.unlink(missing_ok=True)
 
 
+def trained_on(net: nn.Module) -> Tensor:
+    """The hashes of the images that a net, or any part of it, is known to have trained on."""
+    parts = [vars(layer)["trained_on"] for layer in net.modules() if "trained_on" in vars(layer)]
+    return torch.cat([torch.empty(0, dtype=torch.int64), *parts]).unique()
+
+
+def _probe(net: nn.Module, record: dict[str, Any], script: Any = None) -> Tensor:
+    """Logits for one fixed image. Weights can fit an edited net, but these would then differ."""
+    # It is faint, since on large inputs all the usual activations are alike.
+    pixels = 120 + torch.arange(math.prod(record["image_shape"])) ** 2 % 17
+    image = pixels.byte().view(1, *record["image_shape"])
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # for a net that is random in evaluation too
+        return torch.cat([*logits_of(plain_copy(net), record, image, "cpu", "fp32", script, tta=1)])
+
+
 def save_checkpoint(path: str | Path, net: nn.Module, record: dict[str, Any]) -> None:
     weights = {name: tensor.cpu() for name, tensor in net.state_dict().items()}
     file = io.BytesIO()
-    torch.save({"format": _FORMAT, "weights": weights, "record": as_plain(record)}, file)
+    saved = {"format": _FORMAT, "weights": weights, "record": as_plain(record)}
+    if len(seen := trained_on(net)):
+        saved["trained_on"] = seen
+    with contextlib.suppress(Exception):  # a model that needs its GPU must still be saved
+        saved["probe"] = _probe(net, record)
+    torch.save(saved, file)
     file.seek(0)
     if strange := torch.serialization.get_unsafe_globals_in_checkpoint(file):
         raise BadInput(f"a checkpoint that holds a {strange[0]} would not load; leave that out")
@@ -46,11 +74,12 @@ def save_checkpoint(path: str | Path, net: nn.Module, record: dict[str, Any]) ->
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
     with blame(path):
-        if Path(path).stat() and not zipfile.is_zipfile(path):
-            raise ValueError("it is not a whole checkpoint")
+        with zipfile.ZipFile(path) as archive:  # `torch.load` does not check the CRCs
+            if damaged := archive.testzip():
+                raise ValueError(f"its part {damaged} fails its checksum")
         saved = torch.load(path, map_location="cpu", weights_only=True)
         if type(saved) is not dict or type(saved.get("format")) is not int:
-            raise ValueError("it has no 'format', so it is not one of this script's checkpoints")
+            raise Refusal("it is not one of our checkpoints; give a file that --save wrote")
         if saved["format"] > _FORMAT:
             raise BadInput(f"{path} is in a newer format; update speedy-cifar")
         if not isinstance(saved.get("weights"), dict):
@@ -61,6 +90,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         record = saved["record"]
         if [len(values) for values in record["scale"]] != [record["image_shape"][0]] * 2:
             raise ValueError("its 'scale' does not match its channels")
+        saved["trained_on"] = torch.as_tensor(saved.get("trained_on", [UNKNOWN])).long().flatten()
     if saved["format"] == 1:
         for name in [name for name in saved["weights"] if name.endswith(".filters")]:
             stem = name.removesuffix("filters")
@@ -97,22 +127,22 @@ def _bare(name: str) -> str:
     return ".".join(word for word in name.split(".") if word not in ("_orig_mod", "module"))
 
 
+def _another_net(path: Any, record: dict[str, Any], script: Script) -> BadInput:
+    own_model = "make_model" in record["own"] if "own" in record else record.get("custom")
+    edited = record.get("source_hash") != script.source_hash
+    way_out = "use the script that saved it" if edited else "use the settings that it has"
+    way_out = "in Python, give the make_model that built it" if own_model else way_out
+    return BadInput(f"the weights in {path} are those of another net; {way_out}")
+
+
 def _load_weights(
     net: nn.Module, weights: dict[str, Any], record: dict[str, Any], path: Any, script: Script
 ) -> None:
-    """Weights can fit a net and still be wrong for it, so say when other code made them."""
-    own_model = "make_model" in record["own"] if "own" in record else record.get("custom")
-    edited = record.get("source_hash") != script.source_hash
     names = {_bare(name): name for name in net.state_dict()}
     try:
         net.load_state_dict({names.get(_bare(k), k): tensor for k, tensor in weights.items()})
     except RuntimeError as error:
-        way_out = "use the script that saved it" if edited else "use the settings that it has"
-        way_out = "in Python, give the make_model that built it" if own_model else way_out
-        raise BadInput(f"the weights in {path} are those of another net; {way_out}") from error
-    if edited:
-        way_out = "if the net's code differs, only that script gives right answers"
-        say(f"{path} was saved by an edited script or another version; {way_out}.")
+        raise _another_net(path, record, script) from error
 
 
 def load_checkpoint(
@@ -124,8 +154,12 @@ def load_checkpoint(
     with blame(path):
         net = run_for(record, script, make_model).net.to(memory_format=torch.contiguous_format)
         _load_weights(net, saved["weights"], record, path, script)
-    if "make_model" in record.get("own", ()) and not make_model:
-        say(f"{path} is of your own model; unless that is the stock net, give make_model.")
+        if "probe" in saved and not make_model:
+            if (_probe(net, record, script) - saved["probe"]).norm() > 1e-3 * saved["probe"].norm():
+                raise _another_net(path, record, script)
+        elif not make_model:
+            say(f"{path} cannot show which code saved it; if that was an edited net, use that one.")
+    net.trained_on = saved["trained_on"]
     return net.eval(), record
 
 

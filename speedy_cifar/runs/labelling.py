@@ -13,7 +13,7 @@ from speedy_cifar.data.listing import list_files
 from speedy_cifar.data.pictures import only_pictures, read_picture
 from speedy_cifar.data.sets import check_room
 from speedy_cifar.messages import BadInput, blame, counted, escaped
-from speedy_cifar.runs.prediction import predict
+from speedy_cifar.runs.prediction import logits_of
 
 
 def _files_to_label(paths: list[Path], stack: contextlib.ExitStack) -> list[tuple[Any, Any]]:
@@ -35,9 +35,9 @@ def label_files(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]
         for path, opener in counted(files, "Decoding"):
             with blame(path), opener() as file:
                 pictures.append(read_picture(file, record["image_shape"], record.get("levels", ())))
-    logits = predict(
-        net, record, torch.stack(pictures), args.device, args.precision, script=args.script
-    )
-    for (path, _), belief in zip(files, logits.softmax(1), strict=True):
+    where = args.device, args.precision, args.script
+    pieces = logits_of(net, record, torch.stack(pictures), *where, tta_share=1.0)
+    beliefs = (belief for logits in pieces for belief in logits.softmax(1))
+    for (path, _), belief in zip(files, beliefs, strict=True):
         name = record["classes"][belief.argmax()]
         print(f"{escaped(path)}\t{escaped(name)}\t{belief.max():.3f}")

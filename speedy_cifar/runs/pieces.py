@@ -17,6 +17,15 @@ from speedy_cifar.scripts import Mixin
 from speedy_cifar.speed.calls import buffers_kept
 
 
+def names_of(pieces: dict[str, Any]) -> dict[str, str]:
+    """For the record. No name can prove two pieces alike, so such runs are never pooled."""
+    for name, piece in pieces.items():
+        if not callable(piece):
+            example = f", such as lambda done: {piece}" if name == "rate" else ""
+            raise BadInput(f"{name} must be a function{example}, not a {type(piece).__name__}")
+    return {key: getattr(f, "__name__", type(f).__name__) for key, f in pieces.items()}
+
+
 class OwnNet(Mixin):
     """For a net that is trained already, or that may hold the script's or have none of it."""
 

@@ -1,32 +1,18 @@
 """Using a trained net."""
 
 import copy
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from speedy_cifar.data.sets import Data
-from speedy_cifar.messages import BadInput, Diverged
+from speedy_cifar.messages import BadInput
 from speedy_cifar.recipes.settings import checked_setting, stored_settings
 from speedy_cifar.runs.assembly import new_run
 from speedy_cifar.runs.device import PRECISIONS, choose_device
 from speedy_cifar.scripts import Script, script_of, script_that_made
-
-
-def score(logits: Tensor, labels: Tensor) -> tuple[float, float]:
-    """The mean loss, unsmoothed, and the accuracy."""
-    loss = finite(F.cross_entropy(logits, labels).item())
-    return loss, int((logits.argmax(1) == labels).sum()) / len(labels)
-
-
-def finite(loss: float) -> float:
-    if not math.isfinite(loss):
-        raise Diverged(f"the loss became {loss}; lower --lr, or try --precision fp32")
-    return loss
 
 
 def run_for(
@@ -56,8 +42,8 @@ def logits_of(
     precision: str,
     script: Any = None,
     **changes: Any,
-) -> Tensor:
-    """As the run itself evaluated, but for the `changes` to its settings."""
+) -> Iterator[Tensor]:
+    """In pieces, as the run itself evaluated, but for the `changes` to its settings."""
     script = script_of(script) if script else script_that_made(record)
     where, chosen = choose_device(device, precision, script)
     if precision == "auto" and record["precision"] == "fp32":
@@ -65,7 +51,11 @@ def logits_of(
     if any(p.dtype.itemsize == 2 for p in net.parameters()):  # BatchNorm's eps needs fp32
         net = copy.deepcopy(net).float()
     run = run_for(record, script, lambda *_: net, where, PRECISIONS[chosen], **changes)
-    return run.predict(images.to(where).contiguous(), run.h["tta"]).cpu()
+    try:
+        for logits in run.logits_in_pieces(images, run.h["tta"]):
+            yield logits.cpu()
+    finally:
+        net.to(memory_format=torch.contiguous_format)
 
 
 def predict(
@@ -86,8 +76,15 @@ def predict(
     if list(batch.shape[1:]) != record["image_shape"] or batch.dtype != torch.uint8:
         raise BadInput(f"this model takes uint8 images of shape {record['image_shape']}")
     views = {} if tta is None else {"tta": checked_setting("tta", tta)}
-    logits = logits_of(net, record, batch, device, precision, script, tta_share=1.0, **views)
+    pieces = logits_of(net, record, batch, device, precision, script, tta_share=1.0, **views)
+    logits = torch.cat(list(pieces))
     return logits[0] if images.ndim == 3 else logits
+
+
+def plain_copy(net: nn.Module) -> nn.Module:
+    while hasattr(net, "_orig_mod") or isinstance(net, nn.DataParallel):
+        (net,) = net.children()
+    return copy.deepcopy(net)
 
 
 class _Exported(nn.Module):
@@ -115,12 +112,10 @@ def export(
     If the record has `levels`, the pixels are the 16-bit or float values that the set had.
     Otherwise, or with `levels=()`, they are from 0 to 1.
     """
-    while hasattr(net, "_orig_mod") or isinstance(net, nn.DataParallel):
-        (net,) = net.children()
     levels = record.get("levels", ()) if levels is None else levels
     run = run_for(record, script_that_made(record), lambda *_: nn.Identity())
     pixels = torch.arange(256, dtype=torch.uint8).expand(2, len(run.mean), 2, 256)
     if not run.normalise(pixels).equal((pixels - run.mean) / run.std):
         raise BadInput("export cannot follow an edit of `Run.normalise`; make that edit in the net")
-    exported: Any = _Exported(copy.deepcopy(net), torch.tensor(record["scale"]) / 255, levels)
+    exported: Any = _Exported(plain_copy(net), torch.tensor(record["scale"]) / 255, levels)
     return exported.to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()

@@ -19,6 +19,7 @@ from speedy_cifar.recipes.settings import defaults, used_settings
 from speedy_cifar.scripts import Hyp
 
 FORMAT = 1  # of result lines
+CIFAR10_HASH = "eaf6b1f18c20192d84a105c2285ce05b"  # half for each split, in a record's `data_hash`
 COLUMNS = dict(epoch="g", train_loss=".4f", train_accuracy=".2%", test_loss=".4f")
 COLUMNS |= dict(accuracy_no_tta=".2%", train_seconds=".2f")
 
@@ -137,9 +138,10 @@ def read_results(path: Path, runs_only: bool = False) -> list[dict[str, Any]]:
     return records
 
 
-def target(recipe: str) -> float:
-    """The accuracy that a recipe aims at. One of your own aims as high as the default does."""
-    return TARGETS.get(recipe, TARGETS["speedy"])
+def target(record: dict[str, Any]) -> float | None:
+    """The accuracy that a run's recipe aims at, if the run was scored on CIFAR-10's test set."""
+    on_cifar10 = str(record.get("data_hash"))[16:] == CIFAR10_HASH[16:]
+    return TARGETS.get(record.get("recipe", ""), TARGETS["speedy"]) if on_cifar10 else None
 
 
 def _student_quantile(freedom: int) -> float:
@@ -151,13 +153,11 @@ def _student_quantile(freedom: int) -> float:
     return float(mpmath.findroot(excess, (1.9, 13), solver="bisect", tol=1e-12))
 
 
-def summary(accuracies: Sequence[float], recipe: str = "speedy") -> str:
-    """Their mean and its interval, and how many reach what the recipe aims at."""
-    n, mean, deviation = len(accuracies), statistics.mean(accuracies), statistics.stdev(accuracies)
-    reach = _student_quantile(n - 1) * deviation / math.sqrt(n)
-    passed = sum(accuracy >= target(recipe) for accuracy in accuracies)
-    return (
-        f"{n} runs: mean {mean:.2%}, deviation {100 * deviation:.2f} points, "
-        f"95% interval {max(0, mean - reach):.2%} to {min(1, mean + reach):.2%}; "
-        f"{passed} of {n} passed {target(recipe):.0%}"
-    )
+def summary(accuracies: Sequence[float], aim: float | None = None) -> str:
+    """Their mean and its interval, and how many reach `aim`."""
+    n, mean, std = len(accuracies), statistics.mean(accuracies), statistics.stdev(accuracies)
+    reach = _student_quantile(n - 1) * std / math.sqrt(n)
+    interval = f"95% interval {max(0, mean - reach):.2%} to {min(1, mean + reach):.2%}"
+    spread = f"deviation {100 * std:.2f} points, {interval}" if std else "all alike, so no interval"
+    passed = f"; {sum(a >= aim for a in accuracies)} of {n} passed {aim:.0%}" if aim else ""
+    return f"{n} runs: mean {mean:.2%}, {spread}{passed}"

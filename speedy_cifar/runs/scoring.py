@@ -11,40 +11,40 @@ from torch import Tensor, nn
 
 from speedy_cifar.data.arrays import as_number, make_data
 from speedy_cifar.data.formats.numpy_files import arrays_in
-from speedy_cifar.data.listing import Files, list_files
+from speedy_cifar.data.listing import Files, list_files, without_pattern
 from speedy_cifar.data.load import is_stored, load_data
 from speedy_cifar.data.named_arrays import place_of
 from speedy_cifar.data.readers import read_listed
-from speedy_cifar.data.selection import identify
+from speedy_cifar.data.selection import fair_to_score, identify
 from speedy_cifar.data.sets import Data, Request, check_room
+from speedy_cifar.data.splits import UNKNOWN, hashes_of, keys_of
 from speedy_cifar.messages import BadInput, blame, escaped, say
 from speedy_cifar.recipes.settings import stored_settings
 from speedy_cifar.runs.battery import check_writable
-from speedy_cifar.runs.checkpoints import load_checkpoint
+from speedy_cifar.runs.checkpoints import UNCHECKED, load_checkpoint, trained_on
+from speedy_cifar.runs.evaluation import Verdicts
 from speedy_cifar.runs.labelling import label_files
-from speedy_cifar.runs.prediction import logits_of, score
+from speedy_cifar.runs.prediction import logits_of
 from speedy_cifar.runs.records import FORMAT, append_result
 from speedy_cifar.runs.train import first_classes
 
 _BINS = 15  # of the calibration error, as Guo and others (2017) have it
 
 
-def _calibration_error(logits: Tensor, labels: Tensor) -> float:
+def _calibration_error(verdicts: Verdicts) -> float:
     """How far confidence is from accuracy, among answers of like confidence; the mean of that."""
-    confidence, answers = logits.double().softmax(1).max(1)
-    bins = (confidence * _BINS).ceil().long()
-    excess = bins.bincount(confidence - (answers == labels).double())
-    return float(excess.abs().sum()) / len(labels)
+    bins = (verdicts.confidences * _BINS).ceil().long()
+    excess = bins.bincount(verdicts.confidences.double() - verdicts.right.double())
+    return float(excess.abs().sum()) / len(bins)
 
 
-def _figures(logits: Tensor, labels: Tensor, classes: list[str]) -> dict[str, Any]:
-    loss, accuracy = score(logits, labels)
+def _figures(verdicts: Verdicts, labels: Tensor, classes: list[str]) -> dict[str, Any]:
     counts = labels.bincount(minlength=len(classes)).tolist()
-    right = labels[logits.argmax(1) == labels].bincount(minlength=len(classes)).tolist()
+    right = labels[verdicts.right].bincount(minlength=len(classes)).tolist()
     return {
-        "accuracy": accuracy,
-        "loss": loss,
-        "calibration_error": _calibration_error(logits, labels),
+        "accuracy": verdicts.accuracy,
+        "loss": verdicts.loss,
+        "calibration_error": _calibration_error(verdicts),
         "examples": len(labels),
         "classes": classes,
         "class_examples": counts,
@@ -52,24 +52,31 @@ def _figures(logits: Tensor, labels: Tensor, classes: list[str]) -> dict[str, An
     }
 
 
-def _whole(data: Data) -> tuple[Tensor, Tensor]:
-    return torch.cat(data[0:4:2]), torch.cat(data[1:4:2])
+def _all_as_test(data: Data) -> Data:
+    sources = None, torch.cat(list(data.sources))
+    images, labels = torch.cat(data[0:4:2]), torch.cat(data[1:4:2])
+    return Data(images[:0], labels[:0], images, labels, *data[4:]).noting(sources=sources)
 
 
-def _parts_to_score(record: dict[str, Any], data: Data) -> list[tuple[Tensor, Tensor, str]]:
-    """Images, labels and what to call them. Only on the run's own data is the split the run's."""
+def _parts_to_score(record: dict[str, Any], data: Data) -> dict[str, Data]:
+    """Each has its images as its test set. Only on the run's own data is the split the run's."""
     h = stored_settings(record["hyp"])
     with contextlib.suppress(BadInput):  # other data may be too small for the run's split
         if (images := identify(data, h)).are_those_of(record):
-            parts = {"validation": images.data} if h["validation"] else {}
-            parts["test"] = data
-            return [(d.test_images, d.test_labels, f"{k} images") for k, d in parts.items()]
-    unsplit = data.rows is not None
-    scored = "all of it" if unsplit else "its test split"
-    say(f"This is not the run's own data, so {scored} is scored; that may hold training images.")
-    if unsplit:
-        return [(*_whole(data), "images")]
-    return [(data.test_images, data.test_labels, "test images")]
+            return ({"validation images": images.data} if h["validation"] else {}) | {
+                "test images": data
+            }
+    return {"images": _all_as_test(data)} if data.unsplit else {"test images": data}
+
+
+def _unseen(data: Data, seen: Tensor) -> Tensor:
+    """A mask of the test images that the net did not train on."""
+    if UNKNOWN in seen:  # then it may have trained on this set's own training images
+        seen = torch.cat([seen, hashes_of(keys_of(*data[:2]), data.sources[0]).flatten()])
+    fair = fair_to_score(data, hashes_of(keys_of(*data[2:4]), data.sources[1]), seen)
+    if not fair.any():
+        raise BadInput(f"the net trained on all of these images of {data.name}; give --data others")
+    return fair
 
 
 def _in_classes_of(record: dict[str, Any], data: Data) -> Tensor:
@@ -114,14 +121,14 @@ def _read_to_score(files: Files, path: Path, request: Request, record: dict[str,
 
 def _sets_to_score(
     args: argparse.Namespace, record: dict[str, Any]
-) -> Iterator[tuple[Data, Tensor, Tensor, dict[str, str]]]:
-    """Each set, the images and labels of it to score, and the keys that say which those are."""
+) -> Iterator[tuple[Data, dict[str, str]]]:
+    """Each set whose test images are to be scored, and the keys that say which those are."""
     size, levels = tuple(record["image_shape"][1:]), record.get("levels", ())
     if not is_stored(args.data):
         data = load_data(args.data, size, levels, args.labels, args.script)
     else:
-        path = Path(args.data).expanduser()
-        request = Request(size, levels, args.labels, only_scored=True, script=args.script)
+        path, ending = without_pattern(Path(args.data).expanduser())
+        request = Request(size, levels, args.labels, True, ending, args.script)
         with blame(path), contextlib.ExitStack() as stack:
             files = list_files(path, stack)
             if corrupted := _corruptions(files):
@@ -131,18 +138,20 @@ def _sets_to_score(
                         check_room(name, images.shape[0], record["image_shape"])
                         arrays = images.load(), corrupted[1].load()
                         data = make_data(*arrays, name=name, request=request)
-                    yield data, *_whole(data), {"data": str(args.data), "corruption": name}
+                    yield _all_as_test(data), {"data": str(args.data), "corruption": name}
                 return
             data = _read_to_score(files, path, request, record)
     if data.labels_from:
         say(f"Labels from {data.labels_from}")
-    for images, labels, what in _parts_to_score(record, data):
-        yield data, images, labels, {"data": data.name, "scored": what}
+    for what, part in _parts_to_score(record, data).items():
+        yield part, {"data": data.name, "scored": what}
 
 
 def _show(figures: dict[str, Any]) -> None:
     what = f"{figures['examples']:,} {figures['scored']} of {escaped(figures['data'])}"
     print(f"Accuracy {figures['accuracy']:.2%} on {what}")
+    if figures["left_out"]:
+        print(f"{figures['left_out']:,} more are left out, as the net trained on them.")
     print(f"Loss {figures['loss']:.4f} | calibration error {figures['calibration_error']:.2%}")
     rows = (figures[key] for key in ("classes", "class_examples", "class_accuracies"))
     for name, count, accuracy in zip(*rows, strict=True):
@@ -162,15 +171,16 @@ def _score_checkpoint(args: argparse.Namespace, net: nn.Module, record: dict[str
     classes, channels = [*map(str, record["classes"])], record["image_shape"][0]
     corruptions: list[dict[str, Any]] = []
     smoothing = record["hyp"].get("label_smoothing")
-    for data, images, labels, which in _sets_to_score(args, record):
-        if images.shape[1] != channels:
-            raise BadInput(
-                f"{args.load} takes images of {channels} channels; give --data such a set"
-            )
-        labels = _in_classes_of(record, data)[labels]
+    seen = trained_on(net)
+    for data, which in _sets_to_score(args, record):
+        if data.test_images.shape[1] != channels:
+            raise BadInput(f"{args.load} takes images of {channels} channels; give --data such")
+        numbers, fair = _in_classes_of(record, data), _unseen(data, seen)
+        images, labels = data.test_images[fair], numbers[data.test_labels[fair]]
         logits = logits_of(net, record, images, args.device, args.precision, args.script)
         figures = dict(format=FORMAT, checkpoint=str(args.load), label_smoothing=smoothing)
-        figures |= which | _figures(logits, labels, classes)
+        figures |= dict(left_out=len(fair) - len(labels), checked=UNKNOWN not in seen)
+        figures |= which | _figures(Verdicts.of(logits, labels), labels, classes)
         if out:
             append_result(out / "scores.jsonl", figures)
         if "corruption" not in which:
@@ -182,6 +192,8 @@ def _score_checkpoint(args: argparse.Namespace, net: nn.Module, record: dict[str
         print(_corruption_row(which["corruption"], [figures]), flush=True)
     if corruptions:
         print(_corruption_row(f"mean of {len(corruptions)}", corruptions))
+    if UNKNOWN in seen:
+        print(UNCHECKED)
     if smoothing:
         effect = "makes its probabilities too low, which raises the loss and calibration error"
         say(f"This net was trained with label smoothing of {smoothing:g}. That {effect}.")

@@ -11,15 +11,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from speedy_cifar.data.demo import DEMO, DEMO_HYP
 from speedy_cifar.data.load import as_data
-from speedy_cifar.data.selection import identify
+from speedy_cifar.data.selection import Images, fair_to_score
 from speedy_cifar.data.sets import SMALLEST, Data, Request, ram
+from speedy_cifar.data.splits import UNKNOWN, hashes_of, keys_of
 from speedy_cifar.messages import BadInput, counted, escaped, say
 from speedy_cifar.recipes.settings import REPLACED_BY, settings
 from speedy_cifar.recipes.start import is_whitened, stems_of
+from speedy_cifar.recipes.suiting import Plan, plan
 from speedy_cifar.runs.assembly import new_run
-from speedy_cifar.runs.checkpoints import Start, inherited_settings, stored_levels, take_over
+from speedy_cifar.runs.checkpoints import (
+    UNCHECKED,
+    Start,
+    inherited_settings,
+    stored_levels,
+    take_over,
+    trained_on,
+)
 from speedy_cifar.runs.device import (
     PRECISIONS,
     Clocks,
@@ -28,9 +36,8 @@ from speedy_cifar.runs.device import (
     prepare,
     warn_of_idle_gpu,
 )
-from speedy_cifar.runs.piece_names import check_pieces, name_of
-from speedy_cifar.runs.pieces import Batch, Watched
-from speedy_cifar.runs.prediction import finite, score
+from speedy_cifar.runs.evaluation import Verdicts, failure, finite
+from speedy_cifar.runs.pieces import Batch, Watched, names_of
 from speedy_cifar.runs.records import COLUMNS, FORMAT, digest
 from speedy_cifar.scripts import Hyp, Script, script_of
 from speedy_cifar.speed.tuned import Tuned, Tuning
@@ -38,17 +45,43 @@ from speedy_cifar.speed.tuned import Tuned, Tuning
 _MOST_STEPS = 10_000_000
 
 
-def settings_for(data: Data, recipe: str, overrides: Hyp, script: Any = None) -> Hyp:
-    """The demo brings small settings, but for any key that an edited script has changed."""
-    hyp, stock = script_of(script).hyp, script_of().hyp
-    small = {key: value for key, value in DEMO_HYP.items() if hyp[key] == stock[key]}
-    return settings(recipe, script, **(small if data.name == DEMO else {}) | overrides)
-
-
 def first_classes(classes: Sequence[str]) -> str:
     """Most misreadings of a set show here. A name's control characters do not reach the screen."""
     names = [name if name.isprintable() else repr(name) for name in map(str, classes[:10])]
     return f"{len(classes):,} classes: {', '.join(names)}{', ...' if len(classes) > 10 else ''}"
+
+
+def describe(changes: Hyp) -> str:
+    words = (f"{k}={v:.4g}" if type(v) is float else f"{k}={v}" for k, v in changes.items())
+    return " ".join(words) or "defaults"
+
+
+def _heading(planned: Plan, run_is: str) -> Iterator[str]:
+    data, split = planned.images.data, "validation" if planned.h["validation"] else "test"
+    sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} {split}"
+    yield f"{data.name}, {sizes} images | {run_is}"
+    yield first_classes(data.classes)
+    if labels_from := planned.images.given.labels_from:
+        yield f"Labels from {labels_from}"
+    for who, changes in planned.setters.items():
+        if changes:
+            yield f"Set by {who}: {describe(changes)}"
+
+
+def _remember_images(net: Any, images: Images, seen: Tensor) -> list[str]:
+    """The net keeps the hashes of all that it has trained on. Returns notes on its score."""
+    brought = trained_on(net)  # by a model of the caller's that was trained before
+    test_hashes = hashes_of(keys_of(*images.data[2:4]), None)
+    if not fair_to_score(images.given, test_hashes, brought).all():
+        way_out = "give its checkpoint as start_from, which scores only the others"
+        raise BadInput(f"your model has trained on some of the images to be scored; {way_out}")
+    net.trained_on = torch.cat([brought, seen, images.hashes]).unique()
+    notes = [UNCHECKED] if UNKNOWN in net.trained_on else []
+    if images.left_out:
+        notes.append(
+            f"{images.left_out:,} test images are copies of training images, and are not scored."
+        )
+    return notes
 
 
 def table_row(row: dict[str, Any]) -> str:
@@ -87,27 +120,6 @@ def _check_size(script: Script, data: Data, h: Hyp, own: dict[str, Any], dtype: 
         raise MemoryError("a step cannot fit; lower batch_size")
 
 
-def _failure(run: Any, record: dict[str, Any]) -> str | None:
-    """Numbers can stay finite and still mean nothing."""
-    labels, loss = run.data.test_labels, record["test_loss"]
-    rate = "your optimizer's rate" if "make_optimizer" in record["own"] else "--lr and --bias-lr"
-    if "make_optimizer" not in record["own"] and not stems_of(run.net):
-        rate += " (they suit the stock net; make_optimizer gives yours its own)"
-    brief_run = run.step < 20  # it only tries the code out, and BatchNorm's statistics still lag
-    even_guess = math.log(len(run.data.classes))
-    if loss > even_guess * (100 if brief_run else 10):
-        return f"This run blew up: its {record['split']} loss is {loss:.3g}. Lower {rate}."
-    guess = int(labels.bincount().max()) / len(labels)  # what the commonest class alone scores
-    luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
-    if record["accuracy"] <= guess + luck < 1 and not brief_run:
-        problem = f"it scores {record['accuracy']:.1%}, and a constant guess {guess:.1%}"
-        if record["accuracy"] + luck > guess + 0.1:  # it may as well have gained ten points
-            too_few = f"The {record['split']} set, of {len(labels):,}, is too small to tell"
-            return f"{too_few} whether this run learnt: {problem}."
-        return f"This run learnt nothing: {problem}. Lower {rate}, or train for longer."
-    return None
-
-
 def _epochs(
     run: Any, rows: Tensor, callback: Any, clocks: Clocks, eval_every: int, verbose: bool
 ) -> Iterator[dict[str, Any]]:
@@ -132,20 +144,18 @@ def _epochs(
         row["train_loss"] = finite(losses.mean().item())
         row["train_accuracy"] = (answers == run.data.train_labels[ids]).float().mean().item()
         if eval_every and epoch % eval_every == 0:  # on no clock
-            plain_logits = run.predict(run.data.test_images)
-            row["test_loss"], row["accuracy_no_tta"] = score(plain_logits, run.data.test_labels)
+            plain = run.verdicts()
+            row["test_loss"], row["accuracy_no_tta"] = plain.loss, plain.accuracy
         yield row
 
 
-def _facts(run: Any, logits: Tensor) -> dict[str, Any]:
+def _facts(run: Any, verdicts: Verdicts) -> dict[str, Any]:
     """The part of a record that the finished run can tell."""
     tuning = getattr(run, "tuning", None) or Tuning(run.net, run.dtype, [])
-    plain_logits = run.predict(run.data.test_images)
-    test_loss, accuracy = score(logits, run.data.test_labels)
     return {
-        "accuracy": accuracy,
-        "accuracy_no_tta": score(plain_logits, run.data.test_labels)[1],
-        "test_loss": test_loss,
+        "accuracy": verdicts.accuracy,
+        "accuracy_no_tta": run.accuracy(),
+        "test_loss": verdicts.loss,
         "steps": run.step,
         "stopped": run.step < run.steps,
         "peak_memory_bytes": peak_memory(run.device),
@@ -216,17 +226,18 @@ def train(
     """
     own: dict[str, Any] = dict(make_model=make_model, make_optimizer=make_optimizer, loss=loss)
     own |= dict(augment=augment, rate=rate, callback=callback)
-    check_pieces(**own)
     own = {piece: value for piece, value in own.items() if value is not None}
-    names = {piece: name_of(value) for piece, value in own.items()}  # before they run
+    names = names_of(own)
     script = script_of(script)
+    source_hash = script.source_hash
     start = Start.of(start_from) if start_from else None
     if not -(2**63) <= seed < 2**64:
         raise BadInput(f"seed must fit in 64 bits, not {seed}")
+    inherited, seen = None, torch.empty(0, dtype=torch.int64)
     if start:
         recipe, inherited = inherited_settings(start.saved["record"], recipe, script)
-        overrides = inherited | overrides
         own["scale"], names["start_from"] = start.saved["record"]["scale"], str(start.path)
+        seen = start.saved["trained_on"]
     settings(recipe, script, **overrides)  # refuse a bad setting before any download
     where, precision = choose_device(device, precision, script)
     if device == "auto" and where.type == "cpu":
@@ -238,42 +249,43 @@ def train(
         with clocks.on("setup"):
             size, levels = (start.size, stored_levels(start.saved)) if start else (None, None)
             given = as_data(data, Request(size, levels, script=script))
-            h = settings_for(given, recipe, overrides, script)
-            data, fingerprint, trained, scored, *_ = identify(given, h, indices)
-            name, split = prepare(where), "validation" if h["validation"] else "test"
-            sizes = f"{len(data.train_labels):,} training and {len(data.test_labels):,} {split}"
-            run_is = f"{recipe} | {name} | {precision} | seed {seed}"
-            show(f"{escaped(data.name)}, {sizes} images | {run_is}")
-            show(first_classes(data.classes))
-            if given.labels_from:
-                show(f"Labels from {escaped(given.labels_from)}")
-            data = data.to(where)
+            planned = plan(given, recipe, overrides, script, inherited, indices=indices, seen=seen)
+            h, images, name = planned.h, planned.images, prepare(where)
+            for line in _heading(planned, f"{recipe} | {name} | {precision} | seed {seed}"):
+                show(escaped(line))
+            data = images.data.to(where)
             _check_size(script, data, h, own, PRECISIONS[precision])
             torch.manual_seed(seed)
             run = new_run(script, data, h, PRECISIONS[precision], own, compile)
             if start:
                 take_over(run.net, start.saved, start.path, data, script)
+            notes = _remember_images(run.net, images, seen)
+            for note in notes:
+                say(note)
             if isinstance(run, Tuned):
                 run.warm_up()
         if compile:
             show(f"Compiling took {run.tuning.compile_seconds:.1f} s.")
         if verbose and run.steps < 50:
-            say(f"This run has only {run.steps} steps; a smaller --batch-size gives more.")
+            say(f"This run has only {run.steps} steps; more --epochs would give it more.")
         with clocks.on("train"):
             run.start(int(seed))
         show("  ".join(COLUMNS))
-        for row in _epochs(run, trained.to(where), callback, clocks, eval_every, verbose):
+        for row in _epochs(run, images.trained.to(where), callback, clocks, eval_every, verbose):
             history.append(row)
             show(table_row(row))
         with clocks.on("eval"):
-            logits = run.predict(data.test_images, h["tta"])
-        facts = _facts(run, logits)
+            pieces = run.logits_in_pieces(data.test_images, h["tta"])
+            pieces = list(pieces) if return_logits else pieces
+            verdicts = Verdicts.of(pieces, data.test_labels)
+        facts = _facts(run, verdicts)
 
     if indices is not None:
-        names["indices"] = f"{len(trained):,} rows {digest(trained.tolist())[:8]}"
-    record: dict[str, Any] = dict(format=FORMAT, source_hash=script.source_hash)
+        names["indices"] = f"{len(images.trained):,} rows {digest(images.trained.tolist())[:8]}"
+    record: dict[str, Any] = dict(format=FORMAT, source_hash=source_hash)
     record |= dict(recipe=recipe, seed=int(seed))
-    record |= dict(data_hash=fingerprint, split=split, device=name, precision=precision)
+    record |= dict(data_hash=images.fingerprint, split="validation" if h["validation"] else "test")
+    record |= dict(left_out=images.left_out, device=name, precision=precision)
     record |= facts | dict(levels=list(given.levels))
     record |= dict(labels=given.labels, labels_from=given.labels_from)
     record |= {f"{clock}_seconds": seconds for clock, seconds in clocks.items()}
@@ -281,9 +293,11 @@ def train(
     scores = f"{record['accuracy']:.2%} with TTA, {record['accuracy_no_tta']:.2%} without"
     show(f"Accuracy {scores} | {record['flops'] / 1e15:.3g} PFLOP")
     show(" | ".join(f"{clock} {clocks[clock]:.2f} s" for clock in ("train", "eval", "setup")))
-    if failure := _failure(run, record):
-        facts["notes"].append(failure)
-        say(failure)
+    record["failed"], verdict = failure(run, record)
+    record["notes"] += [*notes, verdict] if verdict else notes
+    if verdict:
+        say(verdict)
     if return_logits:
-        record |= {"logits": logits.cpu(), "scored_ids": scored.tolist()}
-    return run.net.eval(), record
+        record |= {"logits": torch.cat(pieces).cpu(), "scored_ids": images.scored.tolist()}
+    # Stock tools, such as `parameters_to_vector`, take flat views of the weights.
+    return run.net.to(memory_format=torch.contiguous_format).eval(), record

@@ -11,6 +11,7 @@ from speedy_cifar.data.formats import hdf5, idx, matlab, numpy_files, parquet, p
 from speedy_cifar.data.formats.found import Array, Found, Opener, naming
 from speedy_cifar.data.listing import Files, path_below
 from speedy_cifar.data.sets import Request
+from speedy_cifar.messages import Refusal
 
 
 def _ending_in(suffixes: str | tuple[str, ...], files: dict[str, Opener]) -> dict[str, Opener]:
@@ -63,5 +64,5 @@ def read_formats(listed: Files, path: Path, request: Request) -> Found:
     else:
         found = pixel_table.read(tables, request, lone_file=path in listed)
     if not found.arrays:
-        raise ValueError("it holds no arrays" if others else "it holds no labelled images")
+        raise Refusal(f"it holds no {'arrays' if others else 'labelled images'}; check --data")
     return _upright(found)

@@ -9,14 +9,14 @@ from PIL import Image, ImageOps
 
 from speedy_cifar.data.formats.found import Array, Found, Row
 from speedy_cifar.data.pictures import is_deep, pixels_of
-from speedy_cifar.data.sets import MAX_IMAGES, Size, ram
-from speedy_cifar.messages import BadInput
+from speedy_cifar.data.sets import MAX_IMAGES, Size, check_room, ram
+from speedy_cifar.messages import BadInput, Refusal
 
 
 def _pair(dataset: Any, row: int) -> tuple[Any, Any]:
     item = dataset[row]
     if not isinstance(item, tuple | list) or len(item) != 2:
-        raise ValueError(f"its item {row} is a {type(item).__name__}, not (image, label)")
+        raise Refusal(f"its item {row} is a {type(item).__name__}; make each one (image, label)")
     return item[0], item[1]
 
 
@@ -27,7 +27,7 @@ def _stacked(dataset: Any, first: tuple[Any, Any]) -> tuple[Any, Any]:
     for row in range(len(dataset)):
         image, label = _pair(dataset, row) if row else first
         if np.shape(image) != shape:
-            raise ValueError(f"its images have shapes {shape} and {np.shape(image)}; resize them")
+            raise Refusal(f"its images have shapes {shape} and {np.shape(image)}; resize them")
         images[row] = np.asarray(image)
         labels.append(np.asarray(label).copy())
     return images, np.array(labels)
@@ -66,12 +66,14 @@ def _kept(picture: Image.Image, size: Size) -> Image.Image:
 def read_datasets(datasets: Sequence[Any], size: Size) -> Found:
     """One to train on and perhaps one to test on. Images are PIL's, tensors or arrays."""
     if not all(hasattr(dataset, "__len__") and len(dataset) for dataset in datasets):
-        raise ValueError("it is empty, or has no length")
+        raise Refusal("it is empty, or has no length; give it items and a __len__")
     if sum(map(len, datasets)) > MAX_IMAGES:
-        raise ValueError(f"it has too many images; use at most {MAX_IMAGES:,}")
+        raise Refusal(f"it has too many images; use at most {MAX_IMAGES:,}")
+    if size:
+        check_room("your Dataset", sum(map(len, datasets)), (3, *size))
     splits, classes = dict(zip(("train", "test"), datasets, strict=False)), _classes(datasets[0])
     if classes and _classes(datasets[-1]) not in ([], classes):  # ImageFolder numbers what it finds
-        raise ValueError("the two have different classes, so their labels do not mean the same")
+        raise Refusal("the two number different classes; give both the same ones")
     arrays, rows, room = {}, [], ram() / 2
     for split, dataset in splits.items():
         first = _pair(dataset, 0)
@@ -86,5 +88,5 @@ def read_datasets(datasets: Sequence[Any], size: Size) -> Found:
                 raise BadInput("your Dataset does not fit in memory; give load_data an image_size")
             rows.append(Row(f"{split} item {row}", image.copy, np.asarray(label).tolist(), split))
     if arrays and rows:
-        raise ValueError("one gives PIL images and the other tensors; give both one transform")
+        raise Refusal("one gives PIL images and the other tensors; give both one transform")
     return Found(arrays, rows, classes)

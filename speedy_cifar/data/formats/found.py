@@ -37,7 +37,7 @@ def naming(file: object) -> Iterator[None]:
     """A set has many files, so an error says which."""
     try:
         yield
-    except ModuleNotFoundError:
+    except (ModuleNotFoundError, MemoryError, PermissionError, FileNotFoundError):
         raise  # the file is not at fault
     except Exception as error:
         problem = str(error).removeprefix(f"{file}: ")

@@ -63,9 +63,7 @@ def _image_column(schema: Any) -> str:
     images = [field.name for field in schema if encoded.search(str(field.type))]
     images = [name for name in images if name.lower() in ("image", "img")] or images
     if len(images) != 1:
-        raise ValueError(
-            f"it needs one column of images, or one called image, among {schema.names}"
-        )
+        raise Refusal(f"its images may be in any or none of {schema.names}; call one column image")
     return images[0]
 
 
@@ -130,7 +128,7 @@ def read(files: dict[str, Opener], request: Request, lone_file: bool) -> Found:
             images = _Images(opener, _image_column(file.schema_arrow))
             count += (length := file.metadata.num_rows)
             if count > MAX_IMAGES:
-                raise ValueError(f"the set has too many images; use at most {MAX_IMAGES:,}")
+                raise Refusal(f"the set has too many images; use at most {MAX_IMAGES:,}")
             kinds, columns, remarks = splits_of(_simple_columns(file), request.labels)
             notes += [f"{name}: {remark}." for remark in remarks]
             column = _label_column(columns, request) if length else None
@@ -145,12 +143,12 @@ def read(files: dict[str, Opener], request: Request, lone_file: bool) -> Found:
     if request.labels and not rows:
         raise no_such_column(request.labels, columns)
     if not rows:
-        raise ValueError("no image has a label; it needs a column called label")
+        raise Refusal("no image has a label; name their column with --labels")
     if not lone_file:  # whoever names one file wants no others
         _refuse_missing_shards(list(used))
     classes = {tuple(column.classes) for column in used.values() if column.classes}
     if len(classes) > 1:
-        raise ValueError("its files have different classes, so it is several sets; give --data one")
+        raise Refusal("its files have different classes, so it is several sets; give --data one")
     first = next(iter(used.values()))
     source = f"the column {first.heading!r}"
     if not (request.labels or first.is_headed):

@@ -19,7 +19,7 @@ from speedy_cifar.data.tables.columns import (
     chosen,
     is_number,
     no_such_column,
-    odd_labels,
+    refuse_odd_labels,
     splits_of,
     the_one,
 )
@@ -154,8 +154,9 @@ def read(files: dict[str, Opener], request: Request, lone_file: bool) -> Found:
                 notes.append(f"{name} has no column of labels, and is not used.")
                 continue
             column = the_one(found)
+            if not wanted:
+                refuse_odd_labels([*filter(None, column.values)])
         source = source or f"the column {column.heading!r} of {name}"
-        notes += odd_labels([*filter(None, column.values)])
         rows_of = defaultdict(list)
         own = "train" if lone_file else ""  # a lone file is the whole set, by any name
         for row, kind in enumerate(kinds or [None] * len(images)):

@@ -200,13 +200,13 @@ def refuse_captions(source: str, values: Sequence[Any]) -> None:
         raise Refusal(f"{problem}, as captions or ids would; {way_out}")
 
 
-def odd_labels(values: Collection[str]) -> list[str]:
-    """A note, if a few labels among whole numbers are something else, as #DIV/0! is."""
+def refuse_odd_labels(values: Collection[str]) -> None:
+    """A few labels among whole numbers that are something else, as #DIV/0! is, may be damage."""
     counts = Counter(values)
     odd = [label for label in counts if not re.fullmatch("-?[0-9]+", whole(label))]
     if odd and sum(map(counts.__getitem__, odd)) <= len(values) / 10:
-        return [f"Among labels that are numbers, {odd[0]!r} is a class too; if not, correct it."]
-    return []
+        problem = f"the label {odd[0]!r} stands among numbers"
+        raise Refusal(f"{problem}; correct it, or insist by naming its column with --labels")
 
 
 def no_such_column(name: str, columns: list[Column]) -> Refusal:

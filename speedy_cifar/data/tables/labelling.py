@@ -13,8 +13,8 @@ from speedy_cifar.data.tables.columns import (
     chosen,
     is_of_splits,
     no_such_column,
-    odd_labels,
     refuse_captions,
+    refuse_odd_labels,
     splits_of,
     the_one,
 )
@@ -25,7 +25,7 @@ from speedy_cifar.messages import Refusal
 _MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
 _NO_LABELS = re.compile("(?i)submission|readme|licen[cs]e|boxes")  # though they may name pictures
 _GUESSES = re.compile(r"(?i)(\b|_)(predict|preds?(\b|_)|submit)")
-_OF_LABELS = re.compile("(?i)label|class|truth")
+OF_LABELS = re.compile("(?i)label|class|truth")
 _MASKS = re.compile("(?i)masks|trimaps|segmentations|thumbnails")  # namesakes of the pictures
 
 
@@ -36,7 +36,6 @@ class Labelling(NamedTuple):
     source: str  # where the labels are from, in words
     column: str  # what --labels would call it
     headed: bool  # a heading or the table's name suggests labels
-    plain: bool  # a heading leaves no doubt that they are meant as such
     doubt: Refusal | None  # if so, `labels` are only one of the readings
     notes: list[str]
     tables: set[PurePath]  # those that are about the pictures
@@ -67,7 +66,7 @@ def _table(
     name = "/".join(path.parts[len(pictures.root.parts) :])
     # The table's path may name its split, but a class's folder, such as `test tube`, does not.
     own = split_of(path.name if path.parent in homes else name)
-    may_be_a_list = bool(split_of(name)) and not _OF_LABELS.search(path.name)
+    may_be_a_list = bool(split_of(name)) and not OF_LABELS.search(path.name)
     if not (sheet := read_sheet(path, opener, pictures, may_be_a_list)):
         return None
     kinds, others, notes = splits_of(sheet.others, wanted)
@@ -120,17 +119,21 @@ def _spelt_alike(labels: set[str], key: Callable[[str], str]) -> tuple[str, str]
     return next(((first, second) for first, second in pairs if first != second), None)
 
 
-def _tidied(labels: dict[PurePath, str], notes: list[str]) -> dict[PurePath, str]:
+def _tidied(labels: dict[PurePath, str], wanted: str | None) -> dict[PurePath, str]:
     """A label's text is kept whole. Only a column of whole numbers loses a float's `.0`."""
     if all(re.fullmatch(r"[-+]?\d+([.,]0+)?", label) for label in set(labels.values())):
         labels = {file: re.sub(r"^\+|[.,]0+$", "", label) for file, label in labels.items()}
-    notes += odd_labels(labels.values())
     words = {label for label in labels.values() if len(label) > 1}  # a and A are two letters
     if pair := _spelt_alike(words, str.casefold):
         raise Refusal("the labels {!r} and {!r} differ only by case; use one".format(*pair))
+    if wanted:
+        return labels
+    refuse_odd_labels(labels.values())
     if pair := _spelt_alike(set(labels.values()), lambda label: whole(" ".join(label.split()))):
-        problem = "In training, the labels {!r} and {!r} are two classes".format(*pair)
-        notes.append(f"{problem}; if they are one, spell them alike.")
+        problem = "the labels {!r} and {!r} may be one class".format(*pair)
+        raise Refusal(
+            f"{problem}; spell them alike, or insist by naming their column with --labels"
+        )
     return labels
 
 
@@ -171,7 +174,7 @@ def read_labels(
                     table = _table(path, opener, pictures, wanted, classes, homes)
                     tables += [table] if table else []
         except ValueError as error:
-            if wanted or not classed:
+            if wanted or not classed or OF_LABELS.search(path.name):
                 raise
             notes.append(f"A table is not used: {error}.")
     for table in [table for table in tables if _GUESSES.search(table.name)]:
@@ -194,8 +197,7 @@ def _gathered(
     if wanted and tables and not used:
         raise no_such_column(wanted, [c for table in tables for c in table.columns])
     used = _surest(used)
-    headed = any(table.rank or _OF_LABELS.search(table.name) for table in used)
-    plain = any(column.is_plain for table in used for column in table.candidates)
+    headed = any(table.rank or OF_LABELS.search(table.name) for table in used)
     column = used[0].candidates[0].heading if used else ""
     names = ", ".join(table.name for table in used[:3]) + ", ..." * (len(used) > 3)
     source = f"the column {column!r} of {names}"
@@ -204,7 +206,7 @@ def _gathered(
         for table in used:
             with naming(table.name):
                 the_one(table.candidates)
-        labels = _tidied(_labels(used, notes), notes)
+        labels = _tidied(_labels(used, notes), wanted)
         if not (wanted or pictures.classed or any(table.rank for table in used)):
             refuse_captions(source, list(labels.values()))
     except Refusal as error:
@@ -217,4 +219,4 @@ def _gathered(
         stated = {}
         notes.append(f"No table's split is used: {error}.")
     splits, paths = pictures.split | stated, {pictures.root / table.name for table in tables}
-    return Labelling(labels, stated, splits, source, column, headed, plain, doubt, notes, paths)
+    return Labelling(labels, stated, splits, source, column, headed, doubt, notes, paths)

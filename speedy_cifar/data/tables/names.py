@@ -88,7 +88,8 @@ class Pictures:
         found = self._those(found, name, getattr, "name") or found
         found = self._those(found, name, getattr, "stem") or found
         if len(found) > 1:
-            raise Refusal(f"{cell!r} may be {found[0]} or {found[1]}; give its folder too")
+            way_out = "write its whole path in the table, or narrow --data to one of their folders"
+            raise Refusal(f"{cell!r} may be {found[0]} or {found[1]}; {way_out}")
         return found[0] if found else None
 
     def _in_split(self, found: _Files, split: str | None) -> _Files:

@@ -36,7 +36,7 @@ def text_of(opener: Opener, largest: int = LARGEST) -> str:
     with opener() as file:
         raw = file.read(largest + 1)
     if len(raw) > largest:
-        raise ValueError("it is too large for a table")
+        raise Refusal(f"it is too large for a table; keep it under {largest:,} bytes")
     encodings = ["utf_8", "utf_16", "cp1252"]  # those in which spreadsheets save
     readings = import_module("charset_normalizer").from_bytes(
         raw, cp_isolation=encodings, threshold=1

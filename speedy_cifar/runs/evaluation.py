@@ -1,0 +1,86 @@
+"""Scoring a run's answers, and telling whether the run failed."""
+
+import math
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from speedy_cifar.messages import Diverged
+from speedy_cifar.recipes.start import stems_of
+from speedy_cifar.scripts import Mixin
+
+_MOST_LOGITS = 2**22  # in memory at once
+
+
+class Verdicts(NamedTuple):
+    """All that is kept of each image's logits, since a table of images by classes can be huge."""
+
+    answers: Tensor
+    confidences: Tensor
+    right: Tensor
+    losses: Tensor  # unsmoothed
+
+    @staticmethod
+    def of(pieces: Iterable[Tensor], labels: Tensor) -> "Verdicts":
+        columns, done = [], 0
+        for logits in pieces:
+            truth, done = labels[done : done + len(logits)], done + len(logits)
+            answers, losses = logits.argmax(1), F.cross_entropy(logits, truth, reduction="none")
+            columns.append((answers, logits.softmax(1).amax(1), answers == truth, losses))
+        return Verdicts(*map(torch.cat, zip(*columns, strict=True)))
+
+    @property
+    def loss(self) -> float:
+        return finite(self.losses.mean().item())
+
+    @property
+    def accuracy(self) -> float:
+        return int(self.right.sum()) / len(self.right)
+
+
+def finite(loss: float) -> float:
+    if not math.isfinite(loss):
+        raise Diverged(f"the loss became {loss}; lower --lr, or try --precision fp32")
+    return loss
+
+
+class InPieces(Mixin):
+    def logits_in_pieces(self, images: Tensor, tta: int = 1) -> Iterator[Tensor]:
+        """A test set of CIFAR's is one piece. Thousands of classes make several."""
+        batches = max(1, _MOST_LOGITS // len(self.data.classes) // self.batch_size)
+        for piece in images.split(batches * self.batch_size):
+            yield self.predict(piece.to(self.device).contiguous(), tta)
+
+    def verdicts(self, tta: int = 1) -> Verdicts:
+        return Verdicts.of(self.logits_in_pieces(self.data.test_images, tta), self.data.test_labels)
+
+    def accuracy(self, tta: int = 1) -> float:
+        return self.verdicts(tta).accuracy
+
+
+def failure(run: Any, record: dict[str, Any]) -> tuple[str | None, str | None]:
+    """Numbers can stay finite and still mean nothing. This gives how, and any note for the user."""
+    labels, loss = run.data.test_labels, record["test_loss"]
+    rate = "your optimizer's rate" if "make_optimizer" in record["own"] else "--lr and --bias-lr"
+    if "make_optimizer" not in record["own"] and not stems_of(run.net):
+        rate += " (they suit the stock net; make_optimizer gives yours its own)"
+    brief_run = run.step < 20  # it only tries the code out, and BatchNorm's statistics still lag
+    even_guess = math.log(len(run.data.classes))
+    if loss > even_guess * (100 if brief_run else 10):
+        return (
+            "blew up",
+            f"This run blew up: its {record['split']} loss is {loss:.3g}. Lower {rate}.",
+        )
+    guess = int(labels.bincount().max()) / len(labels)  # what the commonest class alone scores
+    luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
+    if record["accuracy"] > guess + luck or record["accuracy"] == 1:
+        return None, None
+    problem = f"it scores {record['accuracy']:.1%}, and a constant guess {guess:.1%}"
+    note = f"This run learnt nothing: {problem}. Lower {rate}, or train for longer."
+    if record["accuracy"] + luck > guess + 0.1:  # it may as well have gained ten points
+        too_few = f"The {record['split']} set, of {len(labels):,}, is too small to tell"
+        note = f"{too_few} whether this run learnt: {problem}."
+    return "no better than chance", None if brief_run else note

@@ -64,13 +64,13 @@ hyp: dict[str, Any] = {
     "lr": 1.64 / 512,  # the peak learning rate for weights; it is small because of loss_scale
     "bias_lr": 48 * 1.64 / 512,  # biases set how sparse the activations are, and must move far
     "momentum": 0.85,  # Nesterov momentum; a short memory, for a short run
-    "weight_decay": 1.05 * 6.45e-4 * 1.64 / 512,  # shrinkage per image at the peak learning rate
+    "weight_decay": 1.05 * 6.45e-4 * 1.64 / 512,  # times batch_size: the peak decay in a step
     "warmup": 0.23,  # fraction of the run in which the learning rate climbs to its peak
     "final_lr_ratio": 0.05,  # the last learning rate over the peak; the EMA settles the rest
     "ema_epochs": 10.6,  # the moving average (EMA) runs for this many last epochs; 0 is off
-    "ema_every": 5,  # steps between blends, for the net to get ahead of its average
-    "ema_decay": 0.95**5,  # the average's weight in the last blend
-    "ema_warmup": 3.0,  # earlier blends scale that weight by the run's progress to this power
+    "ema_every": 5,  # steps between updates of the EMA, for the net to get ahead of it
+    "ema_decay": 0.95**5,  # how much of the old average its last update keeps
+    "ema_warmup": 3.0,  # earlier updates keep less: ema_decay * progress ** ema_warmup
     # Evaluation
     "tta": 2,  # views of a test image: 1 is the image alone, and 2 adds its mirror
 }
@@ -93,13 +93,13 @@ def crop(images: Tensor, reach: int) -> Tensor:
     """Shift each image by a few pixels, over a reflected border."""
     count, _, height, width = images.shape
     padded = F.pad(images, (reach,) * 4, mode="reflect")
-    crops = padded.unfold(2, height, 1).unfold(3, width, 1)  # (B, 3, 5, 5, 32, 32): a view of all
+    crops = padded.unfold(2, height, 1).unfold(3, width, 1)  # (B, 3, 5, 5, 32, 32): every crop
     top, left = torch.randint(2 * reach + 1, (2, count), device=images.device)
     return crops[torch.arange(count, device=images.device), :, top, left]
 
 
 def cutmix(images: Tensor, targets: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """Paste in a square from the image before, with as much of its label as the square covers."""
+    """Paste in a square from the batch's previous image, and mix the two labels by area."""
     count, _, height, width = images.shape
     top = torch.randint(height - side + 1, (count, 1, 1, 1), device=images.device)
     left = torch.randint(width - side + 1, (count, 1, 1, 1), device=images.device)
@@ -296,7 +296,7 @@ class Run:
         return F.cross_entropy(logits, targets, label_smoothing=smoothing, reduction="none")
 
     def set_learning_rates(self, progress: float) -> None:
-        """One cycle: straight up to each group's peak, and then straight down."""
+        """One cycle: straight up and then straight down. Each group's first `lr` is its peak."""
         fraction = np.interp(progress, [0, self.h["warmup"], 1], [0, 1, self.h["final_lr_ratio"]])
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
@@ -330,7 +330,7 @@ class Run:
 
     @torch.no_grad()
     def predict(self, images: Tensor, tta: int = 1) -> Tensor:
-        """Logits (N, 10) of uint8 images. Test-time augmentation averages in the mirror's."""
+        """Logits (N, 10) of uint8 images. Test-time augmentation averages two mirror views."""
         self.net.eval()
         batches = map(self.normalise, images.split(self.batch_size))
         logits = torch.cat([self.forward(self.net, batch) for batch in batches])
@@ -357,7 +357,7 @@ def speedrun(data: Data, seed: int = 0, **changes: Any) -> Run:
     check_settings(h)
     print("Set by you:", {key: value for key, value in h.items() if value != hyp[key]} or "nothing")
     torch.manual_seed(seed)
-    kind = workbench.tuned(Run) if workbench and data.train_images.is_cuda else Run
+    kind = workbench.tuned(Run) if workbench and data.train_images.is_cuda else Run  # optional
     run = kind(data, h, best_dtype(data.train_images.device))
     if run.device.type == "cuda":
         run.warm_up()
@@ -462,7 +462,7 @@ def main() -> None:
         check_settings(h := {key: getattr(args, key) for key in hyp})
         data = load_cifar10(args.data)
     except (ArgumentError, ValueError, OSError) as error:
-        if workbench:  # it knows more flags, values and data, and runs this very file with them
+        if workbench:  # the package knows more flags and data, and runs this very file with them
             sys.exit(workbench.main(script=globals()))
         parser.exit(2, f"error: {error}\n")
     seeds = range(args.seed, args.seed + args.runs)

@@ -13,12 +13,11 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common, cost, peers, timing
+from speedy_cifar import load_data, settings
 from speedy_cifar.command import Parser
-from speedy_cifar.data.load import load_data
 from speedy_cifar.data.sets import Data
 from speedy_cifar.messages import escaped, say
 from speedy_cifar.recipes.numbers import RECIPES
-from speedy_cifar.recipes.settings import settings
 from speedy_cifar.runs.device import choose_device, prepare
 from speedy_cifar.scripts import Hyp, script_of
 

@@ -12,15 +12,14 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common
+from speedy_cifar import identify, load_data, settings, train
 from speedy_cifar.command import Parser
-from speedy_cifar.data.load import load_data
-from speedy_cifar.data.selection import identify
 from speedy_cifar.messages import say
-from speedy_cifar.recipes.settings import refuse_idle, settings
+from speedy_cifar.recipes.settings import refuse_idle
 from speedy_cifar.recipes.start import stems_of
 from speedy_cifar.runs.pieces import Watched
 from speedy_cifar.runs.records import append_result, digest, identity
-from speedy_cifar.runs.train import describe, train
+from speedy_cifar.runs.train import describe
 
 MOST_CLASSES = 2000  # of a confusion matrix, which grows as their square
 

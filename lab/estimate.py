@@ -24,9 +24,8 @@ def figures(h: Hyp) -> tuple[list[str], float]:
     work = f"{totals['flops'] / 1e15:.3g}"
     moved = f"{totals['bytes'] / 1e9:.0f}"
     launches = f"{totals['launches'] / totals['steps']:.0f}"
-    return [str(totals["steps"]), work, moved, launches, f"{totals['estimate']:.2f}"], totals[
-        "estimate"
-    ]
+    seconds = totals["estimate"]
+    return [str(totals["steps"]), work, moved, launches, f"{seconds:.2f}"], seconds
 
 
 def print_recipes(recipes: list[str], changes: Hyp) -> None:

@@ -21,13 +21,12 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common, peers, timing
+from speedy_cifar import BadInput, load_data, settings
 from speedy_cifar.command import Parser
 from speedy_cifar.data.arrays import make_data
-from speedy_cifar.data.load import load_data
 from speedy_cifar.data.sets import Data
-from speedy_cifar.messages import BadInput, escaped, say
+from speedy_cifar.messages import escaped, say
 from speedy_cifar.recipes.numbers import RECIPES
-from speedy_cifar.recipes.settings import settings
 from speedy_cifar.runs.battery import check_writable
 from speedy_cifar.runs.device import PRECISIONS, choose_device, prepare
 from speedy_cifar.runs.records import append_result, read_results
@@ -114,9 +113,8 @@ def _parts(recipes: list[str]) -> list[_Part]:
     parts += [_Part("tests", 110, _tests)]
     for recipe in recipes:
         for mode, options in _MODES.items():
-            parts += [
-                _Part(f"{recipe} {mode}", 35, functools.partial(_whole_runs, recipe, options))
-            ]
+            work = functools.partial(_whole_runs, recipe, options)
+            parts += [_Part(f"{recipe} {mode}", 35, work)]
     if importlib.util.find_spec("airbench"):
         parts += [_Part("airbench94", 40, _airbench)]
     else:
@@ -146,10 +144,8 @@ def _load(path: str | None) -> Data:
         if path:
             raise
         say(f"Timing on noise of CIFAR-10's size, so accuracies mean nothing: {error}")
-    images, labels = (
-        torch.randint(256, (60_000, 32, 32, 3), dtype=torch.uint8),
-        torch.arange(60_000) % 10,
-    )
+    images = torch.randint(256, (60_000, 32, 32, 3), dtype=torch.uint8)
+    labels = torch.arange(60_000) % 10
     arrays = images[:50_000], labels[:50_000], images[50_000:], labels[50_000:]
     return make_data(*arrays, name="noise (not CIFAR-10)")
 
@@ -169,12 +165,8 @@ def _table(lines: list[dict[str, Any]]) -> list[list[str]]:
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__)
     add = parser.add_argument
-    add(
-        "--data",
-        default=os.environ.get("CIFAR10_DIR") or None,
-        metavar="PATH",
-        help="as for main.py",
-    )
+    usual = os.environ.get("CIFAR10_DIR") or None
+    add("--data", default=usual, metavar="PATH", help="as for main.py")
     add("--device", default="cuda", help="as for main.py")
     add("--precision", default="auto", choices=["auto", *PRECISIONS])
     add("--recipes", nargs="+", choices=RECIPES, default=timing.USUAL_RECIPES)

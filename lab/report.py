@@ -13,12 +13,13 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common
+from speedy_cifar import BadInput, summary
 from speedy_cifar.command import Parser
-from speedy_cifar.messages import BadInput, Refusal, blame, say
+from speedy_cifar.messages import Refusal, blame, say
 from speedy_cifar.recipes.numbers import RECIPES
 from speedy_cifar.recipes.settings import defaults, stored_settings
 from speedy_cifar.runs.checkpoints import read_checkpoint, write_whole
-from speedy_cifar.runs.records import digest, read_results, summary, target
+from speedy_cifar.runs.records import digest, read_results, target
 from speedy_cifar.runs.train import describe
 
 with common.lab_extra():

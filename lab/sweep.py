@@ -10,8 +10,9 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common
+from speedy_cifar import BadInput, Diverged
 from speedy_cifar.command import Parser
-from speedy_cifar.messages import BadInput, Diverged, escaped
+from speedy_cifar.messages import escaped
 from speedy_cifar.recipes.numbers import TARGETS
 from speedy_cifar.runs.records import digest
 from speedy_cifar.runs.train import describe

@@ -81,6 +81,7 @@ class Script:
         self.text = "".join(linecache.getlines(self.file))  # a notebook's cell is found there too
         self._syntax = _syntax(self.text)
         self._defined = re.findall(r"(?m)^(?:def|class) (\w+)", self.text) + ["ACTIVATIONS"]
+        _LOADED[self.source_hash] = self
 
     @property
     def source_hash(self) -> str:
@@ -104,10 +105,8 @@ class Script:
             if isinstance(value, dict):
                 pending += value.values()
             elif inspect.isclass(value) and value.__module__ == self.names["__name__"]:
-                members = (
-                    v for k, v in vars(value).items() if k[0] != "_" or inspect.isfunction(v)
-                )
-                pending += [*value.__bases__, *members]
+                pending += value.__bases__
+                pending += [v for k, v in vars(value).items() if k[0] != "_" or callable(v)]
             elif getattr(value, "__globals__", None) is self.names:
                 if value.__code__.co_filename != self.file:
                     pending += [value.__code__, value.__defaults__ or ()]

@@ -210,3 +210,8 @@ def test_a_record_with_own_pieces_is_stored_and_read_back(tiny, tmp_path):
     del record["logits"], record["scored_ids"]
     assert read_results(tmp_path / "results.jsonl") == [json.loads(json.dumps(record))]
     assert list(record["own"]) == ["make_model", "make_optimizer", "indices"]
+
+
+def test_the_demos_settings_do_not_override_the_checkpoints_net(saved):
+    record = sc.train("demo", start_from=saved[0], subset=0.03, verbose=False)[1]
+    assert record["hyp"]["width"] == saved[2]["hyp"]["width"]

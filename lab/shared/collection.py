@@ -12,17 +12,17 @@ from torch import Tensor
 from lab.shared import common
 from lab.shared.scores import Array, image_scores
 from lab.shared.store import Store
+from speedy_cifar import BadInput, predict, settings, train
 from speedy_cifar.data.selection import Images
 from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import keys_of
-from speedy_cifar.messages import BadInput, blame, escaped
-from speedy_cifar.recipes.settings import refuse_idle, settings
+from speedy_cifar.messages import blame, escaped
+from speedy_cifar.recipes.settings import refuse_idle
 from speedy_cifar.recipes.suiting import plan
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import choose_device
-from speedy_cifar.runs.prediction import predict
 from speedy_cifar.runs.records import digest, identity
-from speedy_cifar.runs.train import describe, train
+from speedy_cifar.runs.train import describe
 from speedy_cifar.scripts import script_of
 
 
@@ -137,16 +137,5 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     common.add_study_options(parser)
     add = parser.add_argument
     add("--runs", type=common.at_least(2, common.MOST_RUNS), default=10, help="runs to collect")
-    add(
-        "--share",
-        type=common.fraction,
-        default=0.5,
-        help="of the training set, drawn anew for each run",
-    )
-    add(
-        "--corrupt",
-        type=common.fraction,
-        default=0.0,
-        metavar="SHARE",
-        help="of labels to make wrong",
-    )
+    add("--share", type=common.fraction, default=0.5, help="of the set, drawn anew for each run")
+    add("--corrupt", type=common.fraction, default=0.0, metavar="SHARE", help="of labels to spoil")

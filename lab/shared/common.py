@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 import torch
 from filelock import FileLock
 
+from speedy_cifar import BadInput, load_data, settings
 from speedy_cifar.command import exit_status, read_setting, unbreakable_output
-from speedy_cifar.data.load import load_data
 from speedy_cifar.data.sets import Data
-from speedy_cifar.messages import BadInput, escaped, say
-from speedy_cifar.recipes.settings import defaults, settings
+from speedy_cifar.messages import escaped, say
+from speedy_cifar.recipes.settings import defaults
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import PRECISIONS
 from speedy_cifar.runs.train import first_classes

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from lab.shared import common
-from speedy_cifar.messages import BadInput, blame
-from speedy_cifar.recipes.settings import settings
+from speedy_cifar import BadInput, settings
+from speedy_cifar.messages import blame
 from speedy_cifar.runs.records import CIFAR10_HASH, read_results
 from speedy_cifar.scripts import Hyp
 

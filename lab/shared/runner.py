@@ -6,17 +6,17 @@ from typing import Any
 
 from lab.shared.common import load_announced, own_device
 from lab.shared.store import Store
+from speedy_cifar import BadInput, Diverged, load_data, train
 from speedy_cifar.data.demo import DEMO
-from speedy_cifar.data.load import load_data
 from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import keys_of
-from speedy_cifar.messages import BadInput, Diverged, counted, say
+from speedy_cifar.messages import counted, say
 from speedy_cifar.recipes.settings import refuse_idle
 from speedy_cifar.recipes.suiting import plan
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import choose_device
 from speedy_cifar.runs.records import digest, identity
-from speedy_cifar.runs.train import describe, train
+from speedy_cifar.runs.train import describe
 from speedy_cifar.scripts import Hyp, Script, script_of
 
 Record = dict[str, Any]

@@ -11,7 +11,8 @@ from lab.shared import stats
 from lab.shared.common import parse_value, split_pair
 from lab.shared.runner import Runner, outcome
 from lab.shared.seconds import Seconds
-from speedy_cifar.messages import BadInput, Diverged, brief, say
+from speedy_cifar import BadInput, Diverged
+from speedy_cifar.messages import brief, say
 from speedy_cifar.recipes.settings import choices_for, refuse_idle
 from speedy_cifar.runs.records import digest
 from speedy_cifar.runs.train import describe

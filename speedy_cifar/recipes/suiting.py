@@ -25,10 +25,8 @@ def mirror_keeps_the_class(images: Tensor, labels: Tensor) -> bool:
     """Label each image by its nearest neighbour, and again after mirroring it."""
     sample = torch.linspace(0, len(labels) - 1, min(_SAMPLE, len(labels))).long()
     size = tuple(min(side, 32) for side in images.shape[2:])
-    small, labels = (
-        torch.cat([rescaled(images[ids], size) for ids in sample.split(64)]),
-        labels[sample],
-    )
+    small = torch.cat([rescaled(images[ids], size) for ids in sample.split(64)])
+    labels = labels[sample]
 
     def unit_rows(x: Tensor) -> Tensor:
         rows = x.flatten(1).float()  # brightness and contrast say little of the class
@@ -37,10 +35,8 @@ def mirror_keeps_the_class(images: Tensor, labels: Tensor) -> bool:
     rows = unit_rows(small)
     plain, mirrored = rows @ rows.T, unit_rows(small.flip(3)) @ rows.T  # (N, N) correlations
     itself = (plain > 0.9999) | torch.eye(len(rows), dtype=torch.bool)  # or a copy of itself
-    right, right_mirrored = (
-        labels[likeness.masked_fill(itself, -2).argmax(1)] == labels
-        for likeness in (plain, mirrored)
-    )
+    right = labels[plain.masked_fill(itself, -2).argmax(1)] == labels
+    right_mirrored = labels[mirrored.masked_fill(itself, -2).argmax(1)] == labels
     # Both are tests at two standard errors. The second is McNemar's.
     by_chance = float(labels.bincount().square().sum()) / len(labels)
     shows_the_class = int(right_mirrored.sum()) > by_chance + 2 * math.sqrt(by_chance)
@@ -48,7 +44,7 @@ def mirror_keeps_the_class(images: Tensor, labels: Tensor) -> bool:
     return shows_the_class and lost <= 2 * math.sqrt(int((right != right_mirrored).sum()))
 
 
-def suited_to(data: Data, h: Hyp, fixed: Collection[str]) -> Hyp:
+def _suited_to(data: Data, h: Hyp, fixed: Collection[str]) -> Hyp:
     """The changes to `h` that these training images call for, in keys that are not `fixed`."""
     if data.name == DEMO:
         changes = DEMO_HYP
@@ -84,7 +80,8 @@ def plan(
     images, hyp, stock = identify(data, h, **selection), defaults(script), defaults()
     edited = [key for key in stock if hyp.get(key) != stock[key] and hyp.get(key) == h.get(key)]
     own = used_settings(overrides)
-    layers |= {"the data": suited_to(images.data, h, [*own, *edited]), "you": own}
+    fixed = [*own, *edited, *(["width", "epochs"] if inherited else [])]  # the demo would set those
+    layers |= {"the data": _suited_to(images.data, h, fixed), "you": own}
     h |= layers["the data"]
     last = {key: who for who, keys in layers.items() for key in keys if h[key] != hyp[key]}
     return Plan(h, images, {who: {k: h[k] for k in h if last.get(k) == who} for who in layers})

@@ -130,7 +130,7 @@ def _bare(name: str) -> str:
 def _another_net(path: Any, record: dict[str, Any], script: Script) -> BadInput:
     own_model = "make_model" in record["own"] if "own" in record else record.get("custom")
     edited = record.get("source_hash") != script.source_hash
-    way_out = "use the script that saved it" if edited else "use the settings that it has"
+    way_out = "use the script that saved it" if edited else "use its settings, or make_model"
     way_out = "in Python, give the make_model that built it" if own_model else way_out
     return BadInput(f"the weights in {path} are those of another net; {way_out}")
 

@@ -77,10 +77,8 @@ def _remember_images(net: Any, images: Images, seen: Tensor) -> list[str]:
         raise BadInput(f"your model has trained on some of the images to be scored; {way_out}")
     net.trained_on = torch.cat([brought, seen, images.hashes]).unique()
     notes = [UNCHECKED] if UNKNOWN in net.trained_on else []
-    if images.left_out:
-        notes.append(
-            f"{images.left_out:,} test images are copies of training images, and are not scored."
-        )
+    if count := images.left_out:
+        notes.append(f"{count:,} test images are copies of training images, and are not scored.")
     return notes
 
 

@@ -13,6 +13,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,7 +21,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from lab.shared import common, peers, timing
+from lab.shared import common, cost, peers, timing
 from speedy_cifar import BadInput, load_data, settings
 from speedy_cifar.command import Parser
 from speedy_cifar.data.arrays import make_data
@@ -38,6 +39,12 @@ _MODES: dict[str, Hyp] = {
     "graphed": {},  # and fused, as by default
     "unfused": {"fused": False},
 }
+
+# Generous guesses, in seconds. A part that needs less leaves the rest to those after it.
+_TO_START = 30  # Python, a CUDA context and the data
+_TO_BUILD = 30  # the Triton kernels, once
+_FOR_A_SHAPE = 15  # cuDNN's search, the start-up check and two captures
+_TO_COMPILE_A_SHAPE = 40
 
 
 class _Job(NamedTuple):
@@ -76,7 +83,7 @@ def _tests(job: _Job) -> None:
     sys.exit(pytest.main([str(_TESTS), "-v", "-m", "not cifar and not slow"]))
 
 
-def _whole_runs(recipe: str, options: Hyp, job: _Job, runs: int = 0) -> None:
+def _whole_runs(recipe: str, options: Hyp, job: _Job, runs: int) -> None:
     how: Any = {"device": job.args.device, "precision": job.args.precision}
     how |= common.parse_settings(job.args.set) | options
     job.race(functools.partial(timing.whole_run, job.data(), recipe, **how), runs)
@@ -100,29 +107,37 @@ def _profile(job: _Job) -> None:
         print(table.read_text(encoding="utf-8"))
 
 
-def _parts(recipes: list[str]) -> list[_Part]:
-    """One run of each recipe comes first, so that even two minutes on a card give figures.
+@functools.cache
+def _cost_of(recipe: str) -> Any:
+    return cost.count(settings(recipe))
+
+
+def _runs_part(name: str, recipe: str, options: Hyp, runs: int, more: float = 0) -> _Part:
+    """Its time is that of setting up each shape of step and of evaluation, and of the runs."""
+    shapes, seconds = _cost_of(recipe)["shapes"], _cost_of(recipe)["estimate"]
+    setting_up = _TO_START + _FOR_A_SHAPE * (shapes + 2)
+    setting_up += _TO_COMPILE_A_SHAPE * shapes if options.get("compile") else 0
+    work = functools.partial(_whole_runs, recipe, options, runs=runs)
+    return _Part(f"{recipe} {name}", setting_up + more + 4 * seconds * runs, work)
+
+
+def _parts(recipes: list[str], runs: int) -> list[_Part]:
+    """One run of each recipe comes first, so that even a few minutes on a card give figures.
 
     Compiling comes late, where it gets the time that the rest did not need.
     """
-    every = ["fast", "speedy", "95"] if recipes is timing.USUAL_RECIPES else recipes
-    parts: list[_Part] = []
-    for recipe in every:
-        once = functools.partial(_whole_runs, recipe, {}, runs=1)
-        parts += [_Part(f"{recipe} first", 30 if parts else 60, once)]  # one builds the kernels
-    parts += [_Part("tests", 110, _tests)]
+    first, *others = ["fast", "speedy", "95"] if recipes is timing.USUAL_RECIPES else recipes
+    parts = [_runs_part("first", first, {}, runs=1, more=_TO_BUILD)]
+    parts += [_runs_part("first", recipe, {}, runs=1) for recipe in others]
+    parts += [_Part("tests", 180, _tests)]
     for recipe in recipes:
-        for mode, options in _MODES.items():
-            work = functools.partial(_whole_runs, recipe, options)
-            parts += [_Part(f"{recipe} {mode}", 35, work)]
+        parts += [_runs_part(mode, recipe, options, runs) for mode, options in _MODES.items()]
     if importlib.util.find_spec("airbench"):
-        parts += [_Part("airbench94", 40, _airbench)]
+        parts += [_Part("airbench94", _TO_START + 15 * runs, _airbench)]
     else:
         say("To time airbench too: pip install --no-deps airbench")
-    for recipe in recipes:
-        compiled = functools.partial(_whole_runs, recipe, {"compile": True})
-        parts += [_Part(f"{recipe} compiled", 70 if recipe == "speedy" else 130, compiled)]
-    return [*parts, _Part("profile", 30, _profile)]
+    parts += [_runs_part("compiled", recipe, {"compile": True}, runs) for recipe in recipes]
+    return [*parts, _Part("profile", 90, _profile)]
 
 
 def _attempt(part: _Part, job: _Job, seconds: float) -> str:
@@ -148,6 +163,16 @@ def _load(path: str | None) -> Data:
     labels = torch.arange(60_000) % 10
     arrays = images[:50_000], labels[:50_000], images[50_000:], labels[50_000:]
     return make_data(*arrays, name="noise (not CIFAR-10)")
+
+
+def _get_ready(args: argparse.Namespace, data_file: Path) -> tuple[str, float]:
+    """Check the device and save the data. Returns the heading, and the seconds of loading."""
+    device, precision = choose_device(args.device, args.precision)
+    started = time.time()
+    data = _load(args.data)
+    loading = time.time() - started
+    torch.save(tuple(data), data_file)
+    return f"{data.name} | {prepare(device)} | {precision} | torch {torch.__version__}", loading
 
 
 def _table(lines: list[dict[str, Any]]) -> list[list[str]]:
@@ -184,18 +209,18 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def gpu(argv: Sequence[str] | None = None) -> None:
     args = _parse(argv)
-    device, precision = choose_device(args.device, args.precision)
-    parts = [p for p in _parts(args.recipes) if any(word in p.name for word in args.only or [""])]
+    parts = _parts(args.recipes, args.runs)
+    parts = [p for p in parts if any(word in p.name for word in args.only or [""])]
     if not parts:
         raise BadInput("--only matches no part; try tests, graphed, compiled or profile")
     check_writable("--out", figures := args.out / "figures.jsonl")
-    earlier, started = len(read_results(figures)), time.time()
-    data = _load(args.data)
-    loading = time.time() - started
-    heading = f"{escaped(data.name)} | {prepare(device)} | {precision} | torch {torch.__version__}"
-    deadline = time.monotonic() + args.seconds
+    earlier = len(read_results(figures))
     with tempfile.TemporaryDirectory() as folder:
-        torch.save(tuple(data), data_file := Path(folder, "data.pt"))
+        data_file = Path(folder, "data.pt")
+        # A card in exclusive mode would let no part in if this process had a CUDA context.
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
+            heading, loading = child.submit(_get_ready, args, data_file).result()
+        deadline = time.monotonic() + args.seconds
         for i, part in enumerate(parts):
             share = part.weight / sum(later.weight for later in parts[i:])
             left = max(0, deadline - time.monotonic())
@@ -204,7 +229,7 @@ def gpu(argv: Sequence[str] | None = None) -> None:
             job = _Job(part.name, args, data_file, asked_at=time.time() - loading)
             job.save({"outcome": _attempt(part, job, seconds)})
     lines = read_results(figures)[earlier:]
-    print("", heading, common.as_text(_table(lines)), f"Saved in {figures}", sep="\n")
+    print("", escaped(heading), common.as_text(_table(lines)), f"Saved in {figures}", sep="\n")
     if lost := [line["part"] for line in lines if line.get("outcome", "done") != "done"]:
         raise OSError(f"{', '.join(lost)} did not finish; see above, and repeat with --only")
 

@@ -50,7 +50,7 @@ def works(job):
 @pytest.mark.slow
 def test_it_goes_on_past_a_crash_and_a_hang(tiny_file, tmp_path, monkeypatch, capsys):
     parts = [gpu._Part(f.__name__, n, f) for f, n in ((crashes, 1e6), (hangs, 1), (works, 300))]
-    monkeypatch.setattr(gpu, "_parts", lambda _: parts)
+    monkeypatch.setattr(gpu, "_parts", lambda *_: parts)
     words = [*SMALL, "--data", tiny_file, "--out", str(tmp_path)]
     assert exit_status(lambda: gpu.gpu(words)) == 1
     said = capsys.readouterr()
@@ -61,12 +61,13 @@ def test_it_goes_on_past_a_crash_and_a_hang(tiny_file, tmp_path, monkeypatch, ca
 
 def test_every_recipe_is_run_in_every_way():
     ways = ("first", "eager", "graphed", "unfused", "compiled")
-    names = [part.name for part in gpu._parts(list(RECIPES))]
+    names = [part.name for part in gpu._parts(list(RECIPES), 3)]
     assert {f"{recipe} {way}" for recipe in RECIPES for way in ways} < set(names)
     assert (names[3], names[-1]) == ("tests", "profile") and gpu._parse([]).seconds < 580
 
 
-def test_the_first_two_minutes_go_to_one_run_of_each_recipe(
+@pytest.mark.slow
+def test_one_run_of_each_recipe_comes_first_and_the_parent_opens_no_device(
     tiny_file, tmp_path, monkeypatch, patch, capsys
 ):
     def attempt(part, job, seconds):
@@ -81,8 +82,11 @@ def test_the_first_two_minutes_go_to_one_run_of_each_recipe(
     allowed = {}
     monkeypatch.setattr(gpu, "_attempt", attempt)
     patch("train", train)
+    for name in ("choose_device", "load_data", "prepare"):  # each can make a CUDA context
+        patch(name, lambda *_: pytest.fail("the parent did that"))
     gpu.gpu(["--device", "cpu", "--data", tiny_file, "--out", str(tmp_path)])
-    assert list(allowed.items())[:3] == [("fast first", 60), ("speedy first", 30), ("95 first", 30)]
+    assert list(allowed)[:3] == ["fast first", "speedy first", "95 first"]
+    assert allowed["fast first"] > 120 and allowed["95 first"] > allowed["speedy first"] > 60
     runs = [line for line in read_results(tmp_path / "figures.jsonl") if "recipe" in line]
     assert [run["recipe"] for run in runs] == ["fast", "speedy", "95"]
     said = " ".join(capsys.readouterr().out.split())
@@ -99,6 +103,7 @@ def test_with_no_data_and_no_network_it_times_noise(patch, capsys):
     assert "accuracies mean nothing" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_with_no_gpu_it_says_so_at_once(capsys):
     device = f"cuda:{torch.cuda.device_count()}"
     assert exit_status(lambda: gpu.gpu(["--device", device])) == 2

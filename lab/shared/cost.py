@@ -213,7 +213,7 @@ def count(h: Hyp, sizes: Sizes = CIFAR10, script: Any = None) -> Any:
             # The host queues work while the GPU runs, so the slower of the two sets the pace.
             step["estimate"] = max(step["busy"], step["launches"] * LAUNCH_SECONDS)
             totals.update({key: value * len(steps) for key, value in step.items()})
-    return {**totals, "steps": run.steps, "peak": meter.peak}
+    return {**totals, "steps": run.steps, "shapes": len(phases_of(run)), "peak": meter.peak}
 
 
 def estimate(h: Hyp, sizes: Sizes = CIFAR10) -> float:

@@ -1,7 +1,5 @@
 """Train many runs, keep their logits for every image, and score each image. See docs/lab.md."""
 
-import csv
-import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,6 +10,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common
+from lab.shared.exports import as_csv
 from speedy_cifar.command import Parser
 from speedy_cifar.data.arrays import rescaled
 from speedy_cifar.runs.checkpoints import write_whole
@@ -61,22 +60,15 @@ def answer_of(collection: Collection, scores: dict[str, Array]) -> dict[str, Any
     }
 
 
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return f"'{cell}" if cell.lstrip().startswith(("=", "+", "-", "@")) else cell
-
-
 def write_suspects(path: Path, collection: Collection, scores: dict[str, Array]) -> int:
     """The images whose rival is likelier than their label, worst first. Returns how many."""
     classes, labels = collection.data.classes, collection.data.train_labels
     places = top(scores["suspicion"], int((scores["suspicion"] > 0).sum())).tolist()
-    writer = csv.writer(text := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC)
-    writer.writerow(["path", "label", "rival", "suspicion"])
+    rows: list[Any] = [["path", "label", "rival", "suspicion"]]
     for place in places:
         cells = collection.paths[place], classes[labels[place]], classes[scores["rival"][place]]
-        writer.writerow([*map(_as_text, cells), round(float(scores["suspicion"][place]), 3)])
-    # Without the byte-order mark, Excel takes UTF-8 for the local code page.
-    write_whole(path, text.getvalue().encode("utf-8-sig", "backslashreplace"))
+        rows.append([*cells, round(float(scores["suspicion"][place]), 3)])
+    write_whole(path, as_csv(rows))
     return len(places)
 
 

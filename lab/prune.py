@@ -50,11 +50,12 @@ def prune(argv: Sequence[str] | None = None) -> None:
         records = measure(collection, jobs)
     at_random = {"settings": {"keep": args.keep, "drop": "at random"}, **outcome(records[0::2])}
     by_score = {"settings": {"keep": args.keep, "drop": args.drop}, **outcome(records[1::2])}
+    pair = stats.paired(at_random["accuracies"], by_score["accuracies"])
     answer = {
         "setting": collection.setting,
         "sides": [at_random, by_score],
-        **stats.compare(at_random["accuracies"], by_score["accuracies"]),
-        "paired": [stats.paired(at_random["accuracies"], by_score["accuracies"])],
+        **pair,
+        "paired": [pair],
         "question": digest([collection.name, args.seed, args.runs, args.keep, args.drop]),
         "size": [args.pruned_runs],
     }

@@ -1,18 +1,20 @@
-"""Write DIR/report.html: one self-contained page about whatever DIR holds. See docs/lab.md."""
+"""Write DIR/report.html about whatever DIR holds, and its figures and tables into DIR/report/."""
 
 import base64
 import io
 import json
+import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common
+from lab.shared.exports import as_csv, as_latex
 from speedy_cifar import BadInput, summary
 from speedy_cifar.command import Parser
 from speedy_cifar.messages import Refusal, blame, say
@@ -53,27 +55,35 @@ th, td { text-align: left; padding: 3px 12px 3px 0; border-bottom: 1px solid #ee
 </style>"""
 
 
-def picture(question: str, figure: Figure | None) -> str:
+class Part(NamedTuple):
+    html: str = ""
+    files: dict[str, bytes] = {}  # the same for a paper, by the ends of their names
+
+
+def picture(question: str, figure: Figure | None) -> Part:
     if figure is None:
-        return ""
+        return Part()
     figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
+    figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
-    question = escape(question)
-    return (
-        f'<figure><figcaption>{question}</figcaption><img alt="{question}" src="{source}"></figure>'
-    )
+    name, caption = "-".join(re.findall(r"\w+", question.lower())), escape(question)
+    html = f'<figcaption>{caption}</figcaption><img alt="{caption}" src="{source}">'
+    return Part(f"<figure>{html}</figure>", {f"-{name}.pdf": pdf.getvalue()})
 
 
-def table(rows: list[list[str]]) -> str:
+def table(rows: list[list[str]], below: str = "") -> Part:
     def line(row: list[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
 
     body = line(rows[0], "th") + "".join(line(row, "td") for row in rows[1:])
-    return f'<div class="table"><table>{body}</table></div>'
+    html = f'<div><div class="table"><table>{body}</table></div>{below}</div>'
+    return Part(html, {".csv": as_csv(rows), ".tex": as_latex(rows)})
 
 
-def section(title: str, text: str, *parts: str) -> str:
-    return f"<h2>{escape(title)}</h2><p>{escape(text)}</p><section>{''.join(parts)}</section>"
+def section(title: str, text: str, *parts: Part) -> Part:
+    body = "".join(part.html for part in parts)
+    files = {name: content for part in parts for name, content in part.files.items()}
+    return Part(f"<h2>{escape(title)}</h2><p>{escape(text)}</p><section>{body}</section>", files)
 
 
 def setting_of(record: dict[str, Any]) -> str:
@@ -118,7 +128,7 @@ def pooled(records: list[dict[str, Any]]) -> plots.Groups:
     return {name: list(by_seed.values()) for name, by_seed in groups.items()}
 
 
-def runs_section(records: list[dict[str, Any]]) -> str:
+def runs_section(records: list[dict[str, Any]]) -> Part:
     by_setting = pooled(records)
     text = "Lines are means over the seeds; bands reach from the lowest run to the highest."
     if repeats := len(records) - sum(map(len, by_setting.values())):
@@ -145,15 +155,15 @@ def runs_section(records: list[dict[str, Any]]) -> str:
     )
 
 
-def filters_picture(weights: Any) -> str:
+def filters_picture(weights: Any) -> Part:
     return picture("Which patterns does the whitening amplify?", plots.filters(weights))
 
 
-def file_section(path: Path) -> str:
+def file_section(path: Path) -> Part:
     if path.suffix == ".pt":
         weights = read_checkpoint(path)["weights"]
         stems = [tensor for name, tensor in weights.items() if name.endswith("stem.filters")]
-        return section("Checkpoint", path.name, filters_picture(stems[0].tolist())) if stems else ""
+        return section("Checkpoint", path.name, *(filters_picture(s.tolist()) for s in stems[:1]))
     answer = json.loads(path.read_bytes())
     if answer["format"] > common.FORMAT:
         raise Refusal("it is in a newer format; update speedy-cifar")
@@ -173,25 +183,27 @@ def file_section(path: Path) -> str:
             picture(question, plots.gallery(answer[key])) for key, question in GALLERIES.items()
         )
         text = f"{answer['setting']}. {tables.collection(answer)}"
-        return section("Single images", text, *galleries, notes)
+        return section("Single images", text, *galleries, Part(notes))
     rows, conclusion = tables.TABLES[kind](answer)
-    words = f"<div>{table(rows)}<strong>{escape(conclusion)}</strong>{notes}</div>"
+    words = table(rows, below=f"<strong>{escape(conclusion)}</strong>{notes}")
     plot = picture(QUESTIONS[kind], getattr(plots, kind)(answer))
     return section(kind.capitalize(), answer["setting"], plot, words)
 
 
-def sections(folder: Path) -> Iterator[str]:
-    if records := read_results(folder / "results.jsonl", runs_only=True):
-        yield runs_section(records)
+def sections(folder: Path) -> Iterator[tuple[str, Part]]:
+    """Each with the name that its files start with."""
+    records = read_results(folder / "results.jsonl", runs_only=True)
+    if records := [record for record in records if "arm" not in record]:  # a sweep has its section
+        yield "runs", runs_section(records)
     kinds = "dynamics", "collect", *QUESTIONS
     paths = [p for kind in kinds for p in sorted(folder.glob(f"{kind}-*.json"))]
     for path in paths + sorted(folder.glob("*.pt"))[:1]:  # seeds share their whitening
         try:
             with blame(path.name):
-                yield file_section(path)
+                yield path.stem, file_section(path)
         except BadInput as error:
             say(f"Left out: {error}")
-            yield section("Left out", str(error))
+            yield path.stem, section("Left out", str(error))
 
 
 def report(argv: Sequence[str] | None = None) -> None:
@@ -202,11 +214,16 @@ def report(argv: Sequence[str] | None = None) -> None:
         raise BadInput(f"{folder} is not a folder; give the --out of an earlier command")
     with matplotlib.rc_context(plots.STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph")  # the browser has fonts that matplotlib lacks
-        body = "\n".join(sections(folder)) or "<p>Nothing is recorded here yet.</p>"
+        parts = list(sections(folder))
+    body = "\n".join(part.html for _, part in parts) or "<p>Nothing is recorded here yet.</p>"
     title = escape(f"speedy-cifar: {folder.resolve().name}")
     page = f"{HEAD}<title>{title}</title><h1>{title}</h1>\n{body}</html>\n"
     write_whole(folder / "report.html", page.encode(errors="replace"))
-    print(f"Wrote {folder / 'report.html'}")
+    (folder / "report").mkdir(exist_ok=True)
+    for name, part in parts:
+        for ending, content in part.files.items():
+            write_whole(folder / "report" / (name + ending), content)
+    print(f"Wrote {folder / 'report.html'}, and its figures and tables into {folder / 'report'}")
 
 
 if __name__ == "__main__":

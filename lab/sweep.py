@@ -48,15 +48,9 @@ TRICKS: dict[str, Hyp] = {  # how each is switched off; the first key tells whet
 }
 
 
-def versus(a: dict[str, Any], b: dict[str, Any]) -> dict[str, Any]:
-    if a["diverged"] or b["diverged"]:
-        return {"verdict": f"not compared: {a['diverged'] + b['diverged']} runs diverged"}
-    return stats.compare(a["accuracies"], b["accuracies"])
-
-
 def by_seed(a: dict[str, Any], b: dict[str, Any], arms: int = 1) -> dict[str, Any]:
     if a["diverged"] or b["diverged"]:
-        return versus(a, b)
+        return {"verdict": f"not compared: {a['diverged'] + b['diverged']} runs diverged"}
     return stats.paired(a["accuracies"], b["accuracies"], arms)
 
 
@@ -98,9 +92,8 @@ def compare(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
             )
             raise BadInput(f"{problem}; change one, or leave it out")
     sides = measure(runner, args, arms)
-    answer = {"sides": sides, **versus(*sides[:2])}
     pairs = [by_seed(sides[0], side, len(others)) for side in sides[1:]]
-    return answer | ({"paired": pairs} if len(pairs) > 1 or "low" in pairs[0] else {})
+    return {"sides": sides, "paired": pairs, **pairs[0]}
 
 
 def ablate(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
@@ -115,8 +108,9 @@ def ablate(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     for_sgd = {key: runner.arm({})[0].hyp[key] for key in ("lr", "loss_scale", "logit_scale")}
     arms = [TRICKS[name] | (for_sgd if name == "muon" else {}) for name in names]
     base, *rest = measure(runner, args, [{}, *arms])
-    rows = [{"trick": n, **off, **versus(off, base)} for n, off in zip(names, rest, strict=True)]
-    return {"base": base, "tricks": rows, "paired": [by_seed(off, base) for off in rest]}
+    pairs = [by_seed(off, base) for off in rest]
+    rows = [{"trick": n, **off, **pair} for n, off, pair in zip(names, rest, pairs, strict=True)]
+    return {"base": base, "tricks": rows, "paired": pairs}
 
 
 def exchange(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
@@ -201,7 +195,10 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     with database_errors():
         runner = Runner(args, base)
         runner.refuse_lost_edits(base)
-        answer = args.function(runner, args)
+        try:
+            answer = args.function(runner, args)
+        finally:
+            runner.publish()
         ours = {runner.arm({"script": path})[0].source_hash for path in (None, *runner.kept)}
         if any(record.get("source_hash") not in ours for record in runner.store.records()):
             runner.note("This study also has runs of other code. They stay, but do not count.")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from speedy_cifar.runs.records import read_results
 from tests.helpers import ROOT
@@ -48,3 +49,6 @@ def test_every_example_runs(tmp_path, monkeypatch, capfd):
     (kept,) = tmp_path.glob("runs/study/scripts/*.py")
     assert "F.relu(" in kept.read_text() and kept.read_text() != (ROOT / "main.py").read_text()
     assert said.count("against the first, seed for seed") == 2
+    assert names["runs"].groupby("arm").size()["script=relu.py muon_lr=0.1"] == 3
+    losses = EventAccumulator("runs/board").Reload().Scalars("loss")
+    assert [event.step for event in losses] == list(range(1, names["record"]["steps"] + 1))

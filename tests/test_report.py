@@ -1,5 +1,9 @@
 import base64
+import csv
 import re
+import shutil
+import subprocess
+from collections import Counter
 from xml.etree import ElementTree
 
 import numpy as np
@@ -7,6 +11,7 @@ import pytest
 
 import speedy_cifar as sc
 from lab import dynamics, report, sweep
+from lab.shared.exports import as_csv, as_latex
 from speedy_cifar.runs.records import CIFAR10_HASH, append_result
 from tests.helpers import train
 
@@ -37,6 +42,9 @@ def test_a_full_folder_where_user_text_stays_text(tiny, tmp_path):
     html, plots = page(tmp_path)
     assert len(plots) == 3 + 2 + 7 + 5 and "Left out" not in html
     assert sum("estimated A100 seconds" in text for text in (html, *plots)) == 2
+    exported = Counter(path.suffix for path in (tmp_path / "report").iterdir())
+    assert exported == {".pdf": len(plots), ".csv": 6, ".tex": 6}
+    assert all(path.read_bytes()[:5] == b"%PDF-" for path in tmp_path.glob("report/*.pdf"))
     assert "&lt;b&gt;mine" in html and not re.search("<b>|<script|https?:", html)
     assert any(all(name[:8] in plot for name in NASTY[:3]) for plot in plots)
 
@@ -63,3 +71,24 @@ def test_little_recorded_gives_a_short_page(tiny, tmp_path):
     (tmp_path / "ablate-1.json").write_text("{")
     html, plots = page(tmp_path)
     assert len(plots) == 3 and "ablate-1.json" in html
+
+
+ROWS = [["arm", "gap"], [r"[a_b] \input{x} 5% & $#~^", "-0.50 (-1.00 to +0.10)"], ["=1+1", "-1+A1"]]
+
+
+def test_names_stay_text_in_csv():
+    _, *rows = csv.reader(as_csv(ROWS).decode("utf-8-sig").splitlines())
+    assert rows == [ROWS[1], ["'=1+1", "'-1+A1"]]
+
+
+def test_names_stay_text_in_latex():
+    expected = r"{[}a\_b] \textbackslash{}input\{x\} 5\% \& \$\#\textasciitilde{}"
+    assert expected in as_latex(ROWS).decode()
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_a_table_compiles(tmp_path):
+    (tmp_path / "table.tex").write_bytes(as_latex(ROWS))
+    paper = r"\documentclass{article}\begin{document}\input{table}\end{document}"
+    subprocess.run(["pdflatex", "-halt-on-error", paper], cwd=tmp_path, check=True)
+    assert list(tmp_path.glob("*.pdf"))

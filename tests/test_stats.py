@@ -42,22 +42,22 @@ def test_pairing_sees_through_a_seeds_luck():
     result = stats.paired(a, b)
     expected = scipy.stats.ttest_rel(b, a).confidence_interval()
     assert (result["low"], result["high"]) == pytest.approx(expected)
-    assert result["verdict"] == "better" and stats.compare(a, b)["low"] < -0.15
+    assert result["verdict"] == "better"
     assert stats.paired(b, a)["verdict"] == "worse"
     assert stats.mean_interval([0.3, 0.9]) == (pytest.approx(0.6), 0, 1)
 
 
 def test_verdicts():
     a = 0.94 + NOISE * np.array([-1.2, -0.5, 0, 0.5, 1.2])
-    assert stats.compare(a, a + 0.005)["verdict"] == "better"
-    assert stats.compare(a, a - 0.005)["verdict"] == "worse"
-    assert re.match(r"can't tell, about \d+ more", stats.compare(a, a)["verdict"])
-    assert stats.compare([0.5, 0.5], [0.6, 0.6])["verdict"].startswith("can't tell")
+    assert stats.paired(a, a[::-1] + 0.005)["verdict"] == "better"
+    assert stats.paired(a, a[::-1] - 0.005)["verdict"] == "worse"
+    assert re.match(r"can't tell, about \d+ more", stats.paired(a, a[::-1])["verdict"])
+    assert stats.paired([0.5, 0.5], [0.6, 0.6])["verdict"].startswith("can't tell")
 
 
 @pytest.mark.parametrize("gap", [0.001, 0.002])
 def test_the_runs_asked_for_do_find_the_gap(gap):
-    runs = stats.runs_needed(gap, 2 * NOISE**2, by_seed=True)
+    runs = stats.runs_needed(gap, 2 * NOISE**2)
     a, b = np.random.default_rng(0).normal(0.94, NOISE, (2, 5000, runs))
     assert 0.77 < (stats.paired_interval(a, b + gap)[0] > 0).mean() < 0.87
 

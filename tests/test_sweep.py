@@ -17,6 +17,7 @@ from lab.shared import cost, seconds
 from lab.shared.store import RUNS, Store
 from speedy_cifar.command import exit_status
 from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.runs.records import read_results
 from speedy_cifar.scripts import script_of
 from tests.helpers import ROOT, SOURCE, one_line, written
 
@@ -60,10 +61,26 @@ def test_any_number_of_arms_each_paired_with_the_first(ask, patch, capsys, tmp_p
     answer = ask("compare --b epochs=2 --arm epochs=0.5 --runs 3")
     better, worse = (pair["verdict"] for pair in answer["paired"])
     assert (better, worse) == ("better", "worse")
-    assert answer["verdict"].startswith("can't tell")  # the released keys are still Welch's
-    assert "epochs=0.5 against the first, seed for seed: -0.50" in capsys.readouterr().out
+    assert answer["paired"][0].items() <= answer.items()
+    said = capsys.readouterr().out
+    assert "epochs=0.5 against the first, seed for seed: -0.50" in said
+    for side in answer["sides"]:
+        assert "{mean:.2%} ({mean_low:.2%} to {mean_high:.2%})".format(**side) in said
     report.report([str(tmp_path)])
     assert "Left out" not in (tmp_path / "report.html").read_text()
+
+
+def test_results_hold_each_run_of_each_arm_once_and_warnings_name_theirs(ask, tmp_path, capsys):
+    wild = "lr=1e+09 loss_scale=1e+09 weight_decay=1e+09"
+    for runs in (2, 3):
+        ask(f"compare --b tta=1 --arm {wild} --runs {runs}")
+    lines = read_results(tmp_path / "results.jsonl")
+    expected = [(arm, seed) for arm in ("defaults", wild, "tta=1") for seed in range(3)]
+    assert sorted((line["arm"], line["seed"]) for line in lines) == expected
+    assert all(("diverged" in line) == (line["arm"] == wild) for line in lines)
+    assert f"{wild}, seed 2: This run diverged" in capsys.readouterr().err
+    report.report([str(tmp_path)])
+    assert "not a whole result" not in capsys.readouterr().err
 
 
 GAIN = """hyp["gain"] = 1.0

@@ -16,6 +16,7 @@ Groups = dict[str, list[dict[str, Any]]]  # results by setting
 STYLE: Any = {
     "text.parse_math": False,  # a class called $5 is text
     "svg.fonttype": "none",  # the browser draws the letters, in any script
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "font.size": 11,
     "axes.spines.top": False,
     "axes.spines.right": False,

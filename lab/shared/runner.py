@@ -1,9 +1,14 @@
 """Run settings over seeds through `train`, each run once for all commands and workers."""
 
 import argparse
+import contextlib
+import io
 from collections.abc import Sequence
 from typing import Any
 
+from filelock import FileLock
+
+from lab.shared import stats
 from lab.shared.common import load_announced, own_device
 from lab.shared.store import Store
 from speedy_cifar import BadInput, Diverged, load_data, train
@@ -15,7 +20,7 @@ from speedy_cifar.recipes.settings import refuse_idle
 from speedy_cifar.recipes.suiting import plan
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import choose_device
-from speedy_cifar.runs.records import digest, identity
+from speedy_cifar.runs.records import FORMAT, append_result, digest, identity, read_results
 from speedy_cifar.runs.train import describe
 from speedy_cifar.scripts import Hyp, Script, script_of
 
@@ -38,6 +43,7 @@ class Runner:
         self.notes: list[str] = []  # for the stored answer
         self.kept: dict[str, str] = {}  # for each edited copy, where in --out its text is
         self._plans: dict[str, tuple[Hyp, str]] = {}
+        self._used: dict[tuple[str, str], Record] = {}  # by key and arm
         # By its path: each script, the set as it reads it, and that set's fingerprint.
         self._arms = {None: (script_of(), self.data, _identity_of(self.data))}
 
@@ -102,13 +108,29 @@ class Runner:
         how: Any = {"device": self.device, "precision": self.precision, "seed": seed}
         how |= {"compile": self.args.compile, "eval_every": 0, "verbose": False}
         try:
-            return train(data, **how | self.base | changes | {"script": script})[1]
+            with contextlib.redirect_stderr(warnings := io.StringIO()):
+                return train(data, **how | self.base | changes | {"script": script})[1]
         except Diverged as error:
+            print(f"This run diverged: {error}.", file=warnings)
             lost = {"diverged": str(error), "hyp": self.hyp(changes), "seed": seed}
             return lost | {"source_hash": script.source_hash}
+        finally:
+            for warning in warnings.getvalue().splitlines():
+                say(f"{describe(changes)}, seed {seed}: {warning}")
 
     def one(self, changes: Hyp, seed: int) -> Record:
-        return self.store.once(self.key(changes, seed), lambda: self.train(changes, seed))
+        record = self.store.once(key := self.key(changes, seed), lambda: self.train(changes, seed))
+        self._used[key, describe(changes)] = record
+        return record
+
+    def publish(self) -> None:
+        """Append each run of this sweep to results.jsonl, once for each name that its arm has."""
+        with FileLock(self.args.out / ".answers.lock"):
+            path = self.args.out / "results.jsonl"
+            there = {(line.get("run"), line.get("arm")) for line in read_results(path)}
+            for (key, arm), record in self._used.items():
+                if (key, arm) not in there:
+                    append_result(path, {"format": FORMAT, "run": key, "arm": arm} | record)
 
     def many(self, label: str, arms: Sequence[Hyp], seeds: range) -> list[list[Record]]:
         """For each arm, its runs. Seed by seed, so that a study cut short is balanced."""
@@ -120,9 +142,12 @@ class Runner:
 
 def outcome(records: Sequence[Record]) -> dict[str, Any]:
     finished = [record for record in records if "diverged" not in record]
+    scores = [record["accuracy"] for record in finished]
+    ends = stats.mean_interval(scores) if len(scores) == len(records) else [None] * 3
     return {
+        **dict(zip(("mean", "mean_low", "mean_high"), ends, strict=True)),
         "seeds": [record["seed"] for record in records],
-        "accuracies": [record["accuracy"] for record in finished],
+        "accuracies": scores,
         "diverged": len(records) - len(finished),
         "flops": finished[0]["flops"] if finished else None,
     }

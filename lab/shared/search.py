@@ -131,6 +131,8 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     store.share_out("Trials", [f"{name} {n}" for n in range(args.trials)], do, done)
     trials = study.get_trials()[: args.trials]
     complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
+    for trial in complete:  # so that those of other workers and earlier commands are published
+        runner.one(trial.params, args.seed + trial.number)
     chosen, fresh = finalists(complete, args.finalists, args.front), args.seed + 10**6
     seeds = range(fresh, fresh + args.runs)
     rows = []

@@ -1,7 +1,7 @@
 """Conclusions from noisy accuracies, all on a scale of 0 to 1."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,42 +10,18 @@ from scipy import optimize, stats
 FINEST = 0.0005  # a gap under 0.05 points is not worth planning runs for
 
 
-def mean_interval(scores: Sequence[float]) -> tuple[float, float, float]:
+def mean_interval(scores: Sequence[float]) -> tuple[float, Any, Any]:
     """The mean and its 95% interval, which stays within 0 and 1."""
+    if len(set(scores)) == 1:  # a small test set can tie every run, which hides their noise
+        return scores[0], None, None
     mean, reach = float(np.mean(scores)), stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)
     return mean, max(0.0, mean - float(reach)), min(1.0, mean + float(reach))
 
 
-def welch(a: Any, b: Any) -> tuple[Any, Any]:
-    """The 95% interval of mean(b) - mean(a), along the last axis."""
-    return stats.ttest_ind(b, a, axis=-1, equal_var=False).confidence_interval(0.95)
-
-
-def runs_needed(gap: float, variance: float, arms: int = 1, by_seed: bool = False) -> int:
-    """Runs a side that find `gap` four times in five. `variance` is that of one run's gap."""
+def runs_needed(gap: float, variance: float, arms: int = 1) -> int:
+    """Seeds that find `gap` four times in five. `variance` is that of one seed's gap."""
     z, power = stats.norm.ppf([1 - 0.025 / arms, 0.8])
-    price = z**2 / (2 if by_seed else 4)  # of Student's t; pairs have half the degrees of freedom
-    return math.ceil((z + power) ** 2 * variance / gap**2 + price)
-
-
-def _judged(difference: float, interval: Any, more_runs: Callable[[float], int]) -> dict[str, Any]:
-    """`more_runs(gap)` is how many a side still lacks to find a gap of that size."""
-    low, high = map(float, interval)
-    verdict = "better" if low > 0 else "worse"
-    if low <= 0 <= high:
-        more = max(2, more_runs(max(abs(difference), FINEST)))
-        verdict = f"can't tell, about {more} more runs of each would"
-    return {"difference": difference, "low": low, "high": high, "verdict": verdict}
-
-
-def compare(a: Sequence[float], b: Sequence[float]) -> dict[str, Any]:
-    """Is b better than a?"""
-    difference = float(np.mean(b) - np.mean(a))
-    if np.ptp(a) == np.ptp(b) == 0:  # a tiny test set can tie every run, and hide the noise
-        verdict = "can't tell, the runs do not vary; score on more images"
-        return {"difference": difference, "low": -1.0, "high": 1.0, "verdict": verdict}
-    variance, runs = float(np.var(a, ddof=1) + np.var(b, ddof=1)), min(len(a), len(b))
-    return _judged(difference, welch(a, b), lambda gap: runs_needed(gap, variance) - runs)
+    return math.ceil((z + power) ** 2 * variance / gap**2 + z**2 / 2)  # the last is for Student's t
 
 
 def paired_interval(a: Any, b: Any, arms: int = 1) -> tuple[Any, Any]:
@@ -64,11 +40,12 @@ def paired(a: Sequence[float], b: Sequence[float], arms: int = 1) -> dict[str, A
         how = "the same score" if not gaps.any() else "the same gap"
         verdict = f"can't tell, every seed gives {how}; use more runs, or score on more images"
         return {"difference": difference, "low": -1.0, "high": 1.0, "verdict": verdict}
-
-    def more_runs(gap: float) -> int:
-        return runs_needed(gap, gaps.var(ddof=1), arms, by_seed=True) - len(gaps)
-
-    return _judged(difference, paired_interval(a, b, arms), more_runs)
+    low, high = map(float, paired_interval(a, b, arms))
+    verdict = "better" if low > 0 else "worse"
+    if low <= 0 <= high:
+        needed = runs_needed(max(abs(difference), FINEST), gaps.var(ddof=1), arms)
+        verdict = f"can't tell, about {max(2, needed - len(gaps))} more runs of each would"
+    return {"difference": difference, "low": low, "high": high, "verdict": verdict}
 
 
 def log_error(epochs: Any, floor: Any, scale: Any, power: Any) -> Any:

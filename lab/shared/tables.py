@@ -9,9 +9,8 @@ Table = tuple[list[list[str]], str]  # the rows, headings first, and a conclusio
 
 
 def with_interval(scores: list[float]) -> str:
-    if len(set(scores)) == 1:  # a small test set can tie every run, which hides their noise
-        return f"{scores[0]:.2%} (all runs tie)"
-    return "{:.2%} ({:.2%} to {:.2%})".format(*stats.mean_interval(scores))
+    mean, low, high = stats.mean_interval(scores)
+    return f"{mean:.2%} ({'all runs tie' if low is None else f'{low:.2%} to {high:.2%}'})"
 
 
 def accuracy(outcome: dict[str, Any]) -> str:
@@ -46,7 +45,9 @@ def compare(answer: dict[str, Any]) -> Table:
         lines.append(f"{name} against the first{how}: {points}{result['verdict']}.")
     if len(results) > 1:
         lines.append(f"These {len(results)} intervals are widened, to hold together at 95%.")
-    return outcomes(answer["sides"]), "\n".join(lines)
+    gaps = ["gap in points (95% interval)", "", *map(gap, results)]
+    rows = [[*row, cell] for row, cell in zip(outcomes(answer["sides"]), gaps, strict=True)]
+    return rows, "\n".join(lines)
 
 
 def tricks(answer: dict[str, Any]) -> list[dict[str, Any]]:

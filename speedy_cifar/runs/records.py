@@ -127,6 +127,8 @@ def read_results(path: Path, runs_only: bool = False) -> list[dict[str, Any]]:
             record = json.loads(line)
             version = record.get("format") if type(record) is dict else None
             newer = type(version) is int and version > FORMAT
+            if runs_only and version and "diverged" in record:  # a sweep's run that has no score
+                continue
             if not newer:
                 check_record(record, needed, optional)
         except ValueError as error:

@@ -23,9 +23,12 @@ CHANGES = FAST_ONLY | {
 }  # fmt: skip
 
 
+BASE = {"epochs": 3, "full_epochs": 1, "ema_every": 5}  # so that every setting comes into play
+
+
 @pytest.fixture(scope="module")
 def usual(tiny):
-    return {r: train(tiny, r, epochs=3, full_epochs=1)[1]["logits"] for r in ("speedy", "fast")}
+    return {r: train(tiny, r, **BASE)[1]["logits"] for r in ("speedy", "fast")}
 
 
 @pytest.mark.parametrize("key", [key for key in sc.settings() if key not in SPEED_ALONE])
@@ -34,14 +37,12 @@ def test_every_setting_changes_the_result(tiny, usual, key):
     value = (
         CHANGES[key] if key in CHANGES else not default if type(default) is bool else default / 2
     )
-    logits = train(tiny, recipe, **{"epochs": 3, "full_epochs": 1, key: value})[1]["logits"]
+    logits = train(tiny, recipe, **BASE | {key: value})[1]["logits"]
     assert logits.shape != usual[recipe].shape or (logits - usual[recipe]).abs().max() > 1e-4
 
 
 def test_the_same_seed_repeats_exactly_and_another_does_not(tiny, usual, recipe):
-    same, other = (
-        train(tiny, recipe, epochs=3, full_epochs=1, seed=s)[1]["logits"] for s in (0, 1)
-    )
+    same, other = (train(tiny, recipe, seed=s, **BASE)[1]["logits"] for s in (0, 1))
     assert same.equal(usual[recipe]) and not other.equal(same)
 
 

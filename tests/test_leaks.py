@@ -107,7 +107,8 @@ def test_about_a_tenth_is_held_out_wherever_a_group_of_copies_falls(copies):
     for level in range(12):
         blank = np.full((copies, 12, 12, 3), level, np.uint8)
         data = make_data(np.concatenate([X, blank]), np.concatenate([Y, np.zeros(copies, int)]))
-        assert 0.08 < len(data.test_labels) / (200 + copies) < 0.12
+        assert 0.1 * 200 <= len(data.test_labels) < 0.12 * (200 + copies)
+        assert (data.train_labels == 0).sum() >= copies + 0.75 * 50  # the class keeps its others
         assert not images_in(data.test_images.numpy()) & images_in(data.train_images.numpy())
 
 

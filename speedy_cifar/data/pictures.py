@@ -141,12 +141,9 @@ def refuse_twins(path: Path, files: Collection[PurePath]) -> None:
     twins = [file for file in files if stems[file.with_suffix("")] > 1]
     if len(twins) > len(files) / 2:
         a, b, *_ = (file for file in twins if file.with_suffix("") == twins[0].with_suffix(""))
-        problem = (
-            f"{path} has its pictures in pairs, as {a.name} and {b.name}, like photos and masks"
-        )
-        raise BadInput(
-            f"{problem}; choose with --data '{path}/*{a.suffix}' or '{path}/*{b.suffix}'"
-        )
+        problem = f"{path} has pairs such as {a.name} and {b.name}, like photos and their masks"
+        way_out = f"choose with --data '{path}/*{a.suffix}' or '{path}/*{b.suffix}'"
+        raise BadInput(f"{problem}; {way_out}")
 
 
 def _headers(files: Files, problems: dict[Any, str]) -> tuple[dict[Any, Any], set[Any], Files]:

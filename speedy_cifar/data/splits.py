@@ -62,10 +62,13 @@ def hold_out_rows(
         if len(of_class) < 2:  # a lone image trains
             continue
         wanted, taken = share * sum(map(len, of_class)), 0
-        # One image with many copies, such as a blank frame, must not fill the held-out set.
+        # One image with many copies, such as a blank frame, must not fill the held-out set. Other
+        # images make up for it, but they give at most twice their own share.
         largest = max(wanted / 4, statistics.median_low(map(len, of_class)))
-        for group in of_class:
-            fits = len(group) <= largest and (not taken or round(wanted) - taken > len(group) / 2)
+        usual = [group for group in of_class if len(group) <= largest]
+        wanted = min(wanted, 2 * share * sum(map(len, usual)))
+        for group in usual:
+            fits = not taken or round(wanted) - taken > len(group) / 2
             if fits and not any(is_barred[row] for row in group):
                 held[group], taken = True, taken + len(group)
     return rows[~held[rows]], rows[held[rows]]

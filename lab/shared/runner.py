@@ -13,6 +13,7 @@ from lab.shared.common import load_announced, own_device
 from lab.shared.store import Store
 from speedy_cifar import BadInput, Diverged, load_data, train
 from speedy_cifar.data.demo import DEMO
+from speedy_cifar.data.selection import fingerprint_of
 from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import keys_of
 from speedy_cifar.messages import counted, say
@@ -27,9 +28,10 @@ from speedy_cifar.scripts import Hyp, Script, script_of
 Record = dict[str, Any]
 
 
-def _identity_of(data: Data) -> Any:
-    shape_and_names: list[Any] = [data.train_images.shape[1:], data.classes]
-    return digest([str(sorted(keys_of(*part))) for part in (data[:2], data[2:4])] + shape_and_names)
+def _identity_of(data: Data) -> list[Any]:
+    """Of the whole set. `identify` would refuse some that a sweep can use with validation."""
+    fingerprints = [fingerprint_of(keys_of(*part)) for part in (data[:2], data[2:4])]
+    return [fingerprints, data.train_images.shape[1:], data.classes]
 
 
 class Runner:

@@ -1,6 +1,7 @@
 """Which images of a set a run trains on and is scored on."""
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -49,7 +50,7 @@ class Images(NamedTuple):
         return self.id == [record.get(key) for key in ("data_hash", "image_shape", "classes")]
 
 
-def _fingerprint(keys: Sequence[tuple[bytes, bytes]]) -> str:
+def fingerprint_of(keys: Sequence[tuple[bytes, bytes]]) -> str:
     return hashlib.sha256(b"".join(image + label for image, label in sorted(keys))).hexdigest()[:16]
 
 
@@ -100,11 +101,14 @@ def identify(data: Data, h: dict[str, Any], indices: Any = None, seen: Any = ())
     if h["validation"]:  # first, so that leaving rows out does not move it
         rows, held = hold_out_rows(keys, labels, h["validation"], is_among(hashes, seen))
         test, scored, left_out = (images[held], labels[held]), ids[held], 0
+        test_keys = [keys[row] for row in held.tolist()]
     else:
-        test_hashes = hashes_of(keys_of(test_images, test_labels), data.sources[1])
+        test_keys = keys_of(test_images, test_labels)
+        test_hashes = hashes_of(test_keys, data.sources[1])
         fair = fair_to_score(data, test_hashes, torch.cat([seen, hashes.flatten()]))
         rows, test = order_of(keys), (test_images[fair], test_labels[fair])
         scored, left_out = scored[fair], int((~fair).sum())
+        test_keys = list(itertools.compress(test_keys, fair.tolist()))
     if not len(scored) and (left_out or len(seen)):
         way_out = "add new images" if len(seen) else "give other test images, or use --validation"
         raise BadInput(f"the net trains on every image that could be scored; {way_out}")
@@ -122,7 +126,7 @@ def identify(data: Data, h: dict[str, Any], indices: Any = None, seen: Any = ())
     split = Data(images[rows], labels[rows], *test, data.classes, data.name)
     return Images(
         data=split.noting(levels=given.levels, in_order=given.in_order),
-        fingerprint=_fingerprint(keys) + _fingerprint(keys_of(*test)),
+        fingerprint=fingerprint_of(keys) + fingerprint_of(test_keys),
         trained=ids[rows],
         scored=scored,
         given=given,

@@ -18,7 +18,6 @@ _MOST_LOGITS = 2**22  # in memory at once
 class Verdicts(NamedTuple):
     """All that is kept of each image's logits, since a table of images by classes can be huge."""
 
-    answers: Tensor
     confidences: Tensor
     right: Tensor
     losses: Tensor  # unsmoothed
@@ -28,8 +27,8 @@ class Verdicts(NamedTuple):
         columns, done = [], 0
         for logits in pieces:
             truth, done = labels[done : done + len(logits)], done + len(logits)
-            answers, losses = logits.argmax(1), F.cross_entropy(logits, truth, reduction="none")
-            columns.append((answers, logits.softmax(1).amax(1), answers == truth, losses))
+            losses = F.cross_entropy(logits, truth, reduction="none")
+            columns.append((logits.softmax(1).amax(1), logits.argmax(1) == truth, losses))
         return Verdicts(*map(torch.cat, zip(*columns, strict=True)))
 
     @property
@@ -70,10 +69,8 @@ def failure(run: Any, record: dict[str, Any]) -> tuple[str | None, str | None]:
     brief_run = run.step < 20  # it only tries the code out, and BatchNorm's statistics still lag
     even_guess = math.log(len(run.data.classes))
     if loss > even_guess * (100 if brief_run else 10):
-        return (
-            "blew up",
-            f"This run blew up: its {record['split']} loss is {loss:.3g}. Lower {rate}.",
-        )
+        note = f"This run blew up: its {record['split']} loss is {loss:.3g}. Lower {rate}."
+        return "blew up", note
     guess = int(labels.bincount().max()) / len(labels)  # what the commonest class alone scores
     luck = 2 * math.sqrt(guess * (1 - guess) / len(labels))
     if record["accuracy"] > guess + luck or record["accuracy"] == 1:

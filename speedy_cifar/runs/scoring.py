@@ -63,9 +63,8 @@ def _parts_to_score(record: dict[str, Any], data: Data) -> dict[str, Data]:
     h = stored_settings(record["hyp"])
     with contextlib.suppress(BadInput):  # other data may be too small for the run's split
         if (images := identify(data, h)).are_those_of(record):
-            return ({"validation images": images.data} if h["validation"] else {}) | {
-                "test images": data
-            }
+            parts = {"validation images": images.data} if h["validation"] else {}
+            return parts | {"test images": data}
     return {"images": _all_as_test(data)} if data.unsplit else {"test images": data}
 
 

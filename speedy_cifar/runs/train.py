@@ -71,10 +71,11 @@ def _heading(planned: Plan, run_is: str) -> Iterator[str]:
 def _remember_images(net: Any, images: Images, seen: Tensor) -> list[str]:
     """The net keeps the hashes of all that it has trained on. Returns notes on its score."""
     brought = trained_on(net)  # by a model of the caller's that was trained before
-    test_hashes = hashes_of(keys_of(*images.data[2:4]), None)
-    if not fair_to_score(images.given, test_hashes, brought).all():
-        way_out = "give its checkpoint as start_from, which scores only the others"
-        raise BadInput(f"your model has trained on some of the images to be scored; {way_out}")
+    if len(brought):
+        test_hashes = hashes_of(keys_of(*images.data[2:4]), None)
+        if not fair_to_score(images.given, test_hashes, brought).all():
+            way_out = "give its checkpoint as start_from, which scores only the others"
+            raise BadInput(f"your model has trained on some of the images to be scored; {way_out}")
     net.trained_on = torch.cat([brought, seen, images.hashes]).unique()
     notes = [UNCHECKED] if UNKNOWN in net.trained_on else []
     if count := images.left_out:

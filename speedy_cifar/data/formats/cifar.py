@@ -59,7 +59,6 @@ CIFARS = [  # classes, files with the test set last, and the file of class names
     (100, ["train.bin", "test.bin"], "fine_label_names.txt"),
     (100, ["train", "test"], "meta"),
 ]
-CIFAR10_CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 
 
 def _is_the_scripts(folder: PurePath, parts: list[str]) -> bool:
@@ -114,7 +113,7 @@ def read_cifar(files: Files, folder: PurePath, layout: Any, request: Request) ->
     whole = [len(part) == length for part, length in zip(labels, full[-len(parts) :], strict=True)]
     if any(whole) and not all(whole):  # a cut can fall between two records
         raise BadInput(f"{folder / parts[whole.index(False)]} has the wrong length; replace it")
-    classes = CIFAR10_CLASSES if count == 10 else [str(i) for i in range(count)]
+    classes = script_of().CLASSES if count == 10 else [str(i) for i in range(count)]
     if folder / meta in files:
         with blame(folder / meta), files[folder / meta]() as file:
             names = file.read().split() if "txt" in meta else unpickle(file)[f"{fine}label_names"]

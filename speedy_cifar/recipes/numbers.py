@@ -69,13 +69,13 @@ RECIPES: dict[str, Hyp] = {  # each overrides the script's `hyp` and the keys ab
     },
 }
 RECIPES["95"] = RECIPES["fast"] | {  # the same pieces, in a wider net and a longer run
-    "epochs": 22.5,  # all that fits in 0.70 PFLOP, about half of airbench95's work
+    "epochs": 28.0,  # with 22.5, the mean of four runs was just under 95%
     "cutmix": 6,  # without it, a run this long learns its images by heart
     "label_smoothing": 0.2,  # it has the time to grow overconfident, too
-    "ema_epochs": 1.5,  # the same share of the run as in `fast`
+    "ema_epochs": 1.75,  # the same share of the run as in `fast`
     "width": 96,  # half as wide again, in every group
     "translate": 3,  # more variety, as each image is seen more often
-    "cutmix_epochs": 22.5,  # the whole run: hard examples come round in most epochs
+    "cutmix_epochs": 28.0,  # the whole run: hard examples come round in most epochs
     "muon_lr": 0.19,  # between two rates that validation could not tell apart
 }
 TARGETS = {"speedy": 0.94, "fast": 0.94, "95": 0.95}  # the accuracy that each recipe aims at

@@ -357,7 +357,7 @@ def speedrun(data: Data, seed: int = 0, **changes: Any) -> Run:
     check_settings(h)
     print("Set by you:", {key: value for key, value in h.items() if value != hyp[key]} or "nothing")
     torch.manual_seed(seed)
-    kind = workbench.tuned(Run) if workbench and data.train_images.is_cuda else Run  # optional
+    kind = workbench.tuned(Run) if workbench else Run  # the same training, by faster kernels
     run = kind(data, h, best_dtype(data.train_images.device))
     if run.device.type == "cuda":
         run.warm_up()

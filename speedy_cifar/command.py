@@ -21,6 +21,7 @@ from speedy_cifar.runs.battery import battery
 from speedy_cifar.runs.device import PRECISIONS, choose_device
 from speedy_cifar.runs.scoring import use_checkpoint
 from speedy_cifar.scripts import Hyp, Script, script_of
+from speedy_cifar.speed.cpu import OnCpu
 from speedy_cifar.speed.tuned import Tuned
 
 
@@ -171,5 +172,5 @@ def main(argv: Sequence[str] | None = None, script: Any = None) -> int:
 
 
 def tuned(run: type) -> type:
-    """A script's `Run` with CUDA graphs and kernels."""
-    return type("Run", (Tuned, run), {})
+    """A script's `Run` with the fast paths of whichever device it runs on."""
+    return type("Run", (OnCpu, Tuned, run), {})

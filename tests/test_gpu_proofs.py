@@ -11,12 +11,12 @@ from torch.utils.flop_counter import FlopCounterMode
 import speedy_cifar as sc
 from lab.fp16 import TensorCores
 from lab.shared import cost
-from lab.winograd import Winograd
 from speedy_cifar.recipes.images import resize
 from speedy_cifar.recipes.phases import phases_of
 from speedy_cifar.runs.assembly import new_run
 from speedy_cifar.runs.device import Clocks
 from speedy_cifar.scripts import script_of
+from speedy_cifar.speed.cpu import Winograd
 from tests.helpers import SCRIPT, Watch, every_recipe, finish, started, train
 
 

@@ -19,7 +19,7 @@ class Published(NamedTuple):
     changes: Hyp  # those that give its steps their shapes; rates cost no time, so ours stay
 
 
-STOCK_EAGER = {"graphs": False, "fused": False}
+STOCK_EAGER = {"graphs": False, "fused": False, "winograd": False}
 PUBLISHED = {
     "hlb-CIFAR10": Published(6.98, "speedy", STOCK_EAGER),
     "airbench95": Published(

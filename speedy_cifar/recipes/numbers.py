@@ -27,6 +27,7 @@ KEYS: Hyp = {  # with these values, a run is the script's own
     "channels_last": True,  # the layout that tensor cores read
     "graphs": True,  # on CUDA, record the net's passes once for each shape, and replay them
     "fused": True,  # on CUDA, run what lies between the convolutions as a few Triton kernels
+    "winograd": True,  # on a CPU in fp32, compute wide convolutions with fewer products
 }
 
 RECIPES: dict[str, Hyp] = {  # each overrides the script's `hyp` and the keys above

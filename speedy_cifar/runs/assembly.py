@@ -19,6 +19,7 @@ from speedy_cifar.scripts import Hyp, Mixin, Script
 from speedy_cifar.speed import tuned
 from speedy_cifar.speed.calls import Call
 from speedy_cifar.speed.check import gradients
+from speedy_cifar.speed.cpu import OnCpu
 from speedy_cifar.speed.tuned import Tuned
 
 # Each comes with the keys that turn it on. An earlier one wraps the later ones.
@@ -79,9 +80,9 @@ def new_run(
 ) -> Any:
     """`own` has the caller's pieces, by their names in `train`."""
     own, given = own or {}, _for_the_script(h, data)
-    mixins: list[type] = (
-        [Tuned] if compile or data.train_images.device.type in tuned.DEVICES else []
-    )
+    mixins: list[type] = [OnCpu] if data.train_images.is_cpu else []
+    if compile or data.train_images.device.type in tuned.DEVICES:
+        mixins += [Tuned]
     mixins += [Counted, InPieces, *_turned_on(_OUTER, h)]
     if own.keys() & {"make_optimizer", "loss", "augment", "rate", "callback"}:
         mixins += [OwnPieces]

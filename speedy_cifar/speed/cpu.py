@@ -1,0 +1,79 @@
+"""The mixin that speeds up a run on a CPU in fp32, by how it computes the wide convolutions."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from speedy_cifar.recipes.numbers import KEYS
+from speedy_cifar.scripts import Mixin
+from speedy_cifar.speed import winograd
+
+# Below these, Winograd's transforms cost more than they save.
+FEWEST_PAIRS = 1500  # of an input channel and an output channel
+FEWEST_IMAGES = 64
+
+
+def is_wide(weight: Tensor) -> bool:
+    return weight.shape[2:] == (3, 3) and len(weight) * weight.shape[1] >= FEWEST_PAIRS
+
+
+def suits(x: Tensor, weight: Tensor, form: list[Any]) -> bool:
+    """Only a plain, wide 3x3 convolution of many channels-last images, in fp32 on the CPU."""
+    stride, padding, dilation, transposed, _, groups = form
+    plain = {*stride, *dilation, groups} == {1} and {*padding} in ({0}, {1}) and not transposed
+    if not (plain and is_wide(weight) and x.is_cpu and x.dtype == torch.float32):
+        return False
+    fits = x.shape[1] == weight.shape[1] and min(x.shape[2:]) >= 3
+    return fits and len(x) >= FEWEST_IMAGES and x.is_contiguous(memory_format=torch.channels_last)
+
+
+class Winograd(TorchDispatchMode):
+    """It swaps single operations below autograd, so it follows any edit of the net or the loop."""
+
+    supports_higher_order_operators = True  # `torch.cond` and its like pass through
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # so `torch.compile` still compiles, and its convolutions come here
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.ops.aten.convolution.default:
+            x, weight, bias, *form = args
+            if bias is None and suits(x, weight, form):
+                return winograd.convolve(x, weight, padding=form[1][0])
+        if func is torch.ops.aten.convolution_backward.default:
+            grad, x, weight, _, *form, (for_x, for_weight, for_bias) = args
+            if for_weight and not for_bias and suits(x, weight, form):
+                return *winograd.gradients(grad, x, weight, form[1][0], for_x), None
+        return func(*args, **(kwargs or {}))
+
+
+class OnCpu(Mixin):
+    def convolutions(self) -> contextlib.AbstractContextManager[Any]:
+        """The mode adds Python to every operation, so a run that cannot gain goes without it."""
+        able = self.device.type == "cpu" and self.dtype == torch.float32
+        if able and (KEYS | self.h)["winograd"] and self.batch_size >= FEWEST_IMAGES:
+            if any(map(is_wide, self.net.parameters())):
+                return Winograd()
+        return contextlib.nullcontext()
+
+    def epoch(self) -> Iterator[Any]:
+        steps = super().epoch()
+        while True:
+            with self.convolutions():  # for one step only, since the caller's code runs between
+                step = next(steps, None)
+            if step is None:
+                return
+            yield step
+
+    def predict(self, *arguments: Any, **keywords: Any) -> Tensor:
+        with self.convolutions():
+            return super().predict(*arguments, **keywords)
+
+    def count_flops(self) -> int:
+        with self.convolutions():  # the counter sits above it, and still sees direct convolutions
+            return super().count_flops()

@@ -24,9 +24,8 @@ lint: .venv/dev.stamp
 
 lab: .venv/lab.stamp
 
-# Check every GPU path, then time them; beside airbench, if it can be had.
+# Check every GPU path, then time them beside airbench.
 gpu: .venv/dev.stamp
-	-$(BIN)/pip install -q --no-deps --retries 0 airbench
 	$(BIN)/python lab/gpu.py $(ARGS)
 
 $(BIN)/python:

@@ -1,4 +1,4 @@
-"""Time the tuned step beside the plain one, and count what a step would cost an A100."""
+"""Time the tuned step beside the plain one or the peers', and count what it would cost an A100."""
 
 import argparse
 import functools
@@ -12,13 +12,15 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from lab.shared import common, cost, peers, timing
+from lab.shared import common, cost, peers, race, timing
 from speedy_cifar import load_data, settings
 from speedy_cifar.command import Parser
 from speedy_cifar.data.sets import Data
 from speedy_cifar.messages import escaped, say
 from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.runs.battery import check_writable
 from speedy_cifar.runs.device import choose_device, prepare
+from speedy_cifar.runs.records import append_result
 from speedy_cifar.scripts import Hyp, script_of
 
 Paths = dict[tuple[str, str], tuple[Hyp, Any]]  # by recipe and name: its settings and its script
@@ -39,8 +41,7 @@ def print_times(runs: dict[tuple[str, str], Any], rounds: int) -> None:
     rows = [["recipe", "path", "ms a step", "s a run", "speed-up (range)"]]
     for name, run in runs.items():
         first = next(times for (recipe, _), times in totals.items() if recipe == name[0])
-        ratios = [a / b for a, b in zip(first, totals[name], strict=True)]
-        spread = f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
+        spread = timing.ratio(first, totals[name])
         seconds = statistics.median(totals[name])
         rows.append([*name, f"{1e3 * seconds / run.steps:.1f}", f"{seconds:.2f}", spread])
     print(f"Measured: medians of {rounds} interleaved rounds, against each recipe's first row")
@@ -72,20 +73,47 @@ def print_whole_runs(args: argparse.Namespace, data: Data, device: Any, changes:
     print("", common.as_text(rows), sep="\n")
 
 
-def bench(argv: Sequence[str] | None = None) -> None:
+def race_peers(args: argparse.Namespace, changes: Hyp) -> None:
+    device, precision = choose_device(args.device, args.precision)
+    check_writable("--out", path := args.out / "peers.jsonl")
+    data = load_data(args.data, args.image_size, labels=args.labels)
+    line = race.race(data, device, precision, args.recipes, changes, args.rounds, args.compile)
+    print(race.as_text(line))
+    append_result(path, line)
+    print(f"Saved in {path}")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__)
     common.add_run_options(parser)
     add = parser.add_argument
-    add("--recipes", nargs="+", choices=RECIPES, default=timing.USUAL_RECIPES)
-    add("--rounds", type=common.at_least(0), default=5, help="of timing; 0 only counts")
+    add("--recipes", nargs="+", choices=RECIPES, help="speedy and fast, or with --peers all")
+    add("--rounds", type=common.at_least(0), help="of timing: 5, or with --peers 3; 0 only counts")
     add("--runs", type=common.at_least(0), help="whole runs of each; by default 5 on CUDA, else 0")
     traces = "also give the time by operation, and write traces"
     add("--profile", type=Path, nargs="?", const=Path("runs/profile"), metavar="DIR", help=traces)
     add("--against", type=Path, metavar="FILE", help="only compare with another version of main.py")
+    add("--peers", action="store_true", help="only compare with airbench and the record")
+    add("--out", type=Path, metavar="DIR", help="for the figures of --peers (runs/bench)")
     args = parser.parse_args(argv)
+    if args.peers and (args.against or args.profile or args.runs or args.rounds == 0):
+        parser.error("--peers does not go with --against, --profile, --runs or --rounds 0")
+    if args.out and not args.peers:
+        parser.error("--out needs --peers")
+    args.out = args.out or Path("runs/bench")
+    args.recipes = args.recipes or (race.RECIPES if args.peers else timing.USUAL_RECIPES)
+    if args.rounds is None:
+        args.rounds = race.ROUNDS if args.peers else 5
+    return args
+
+
+def bench(argv: Sequence[str] | None = None) -> None:
+    args = parse(argv)
     changes = common.parse_settings(args.set)
     if "recipe" in changes:
         args.recipes = [changes.pop("recipe")]
+    if args.peers:
+        return race_peers(args, changes)
     device, precision = choose_device(args.device, args.precision)
     other: Any = ("plain", peers.STOCK_EAGER, None)
     if args.against:

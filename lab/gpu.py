@@ -21,7 +21,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from lab.shared import common, cost, peers, timing
+from lab.shared import common, cost, peers, race, timing
 from speedy_cifar import BadInput, load_data, settings
 from speedy_cifar.command import Parser
 from speedy_cifar.data.arrays import make_data
@@ -45,6 +45,7 @@ _TO_START = 30  # Python, a CUDA context and the data
 _TO_BUILD = 30  # the Triton kernels, once
 _FOR_A_SHAPE = 15  # cuDNN's search, the start-up check and two captures
 _TO_COMPILE_A_SHAPE = 40
+_SHAPES_OF_PEERS = 10  # the record has four, and each of airbench's three has two
 
 
 class _Job(NamedTuple):
@@ -93,6 +94,13 @@ def _airbench(job: _Job) -> None:
     job.race(peers.airbench_runner(job.data(), choose_device(job.args.device)[0]))
 
 
+def _peers(recipes: list[str], job: _Job) -> None:
+    device, precision = choose_device(job.args.device, job.args.precision)
+    line = race.race(job.data(), device, precision, recipes, common.parse_settings(job.args.set))
+    print(race.as_text(line))
+    job.save(line)
+
+
 def _profile(job: _Job) -> None:
     """Of the eager step, in which each kernel has its operation's name."""
     args = job.args
@@ -121,21 +129,26 @@ def _runs_part(name: str, recipe: str, options: Hyp, runs: int, more: float = 0)
     return _Part(f"{recipe} {name}", setting_up + more + 4 * seconds * runs, work)
 
 
+def _peers_part(recipes: list[str]) -> _Part:
+    shapes = sum(_cost_of(recipe)["shapes"] + 2 for recipe in recipes) + _SHAPES_OF_PEERS
+    return _Part("peers", _TO_START + _FOR_A_SHAPE * shapes, functools.partial(_peers, recipes))
+
+
 def _parts(recipes: list[str], runs: int) -> list[_Part]:
     """One run of each recipe comes first, so that even a few minutes on a card give figures.
 
     Compiling comes late, where it gets the time that the rest did not need.
     """
-    first, *others = ["fast", "speedy", "95"] if recipes is timing.USUAL_RECIPES else recipes
+    first, *others = race.RECIPES if recipes is timing.USUAL_RECIPES else recipes
     parts = [_runs_part("first", first, {}, runs=1, more=_TO_BUILD)]
     parts += [_runs_part("first", recipe, {}, runs=1) for recipe in others]
-    parts += [_Part("tests", 180, _tests)]
+    parts += [_Part("tests", 180, _tests), _peers_part([first, *others])]
     for recipe in recipes:
         parts += [_runs_part(mode, recipe, options, runs) for mode, options in _MODES.items()]
     if importlib.util.find_spec("airbench"):
         parts += [_Part("airbench94", _TO_START + 15 * runs, _airbench)]
     else:
-        say("To time airbench too: pip install --no-deps airbench")
+        say("To time airbench too: pip install airbench")
     parts += [_runs_part("compiled", recipe, {"compile": True}, runs) for recipe in recipes]
     return [*parts, _Part("profile", 90, _profile)]
 
@@ -212,7 +225,7 @@ def gpu(argv: Sequence[str] | None = None) -> None:
     parts = _parts(args.recipes, args.runs)
     parts = [p for p in parts if any(word in p.name for word in args.only or [""])]
     if not parts:
-        raise BadInput("--only matches no part; try tests, graphed, compiled or profile")
+        raise BadInput("--only matches no part; try tests, peers, graphed, compiled or profile")
     check_writable("--out", figures := args.out / "figures.jsonl")
     earlier = len(read_results(figures))
     with tempfile.TemporaryDirectory() as folder:

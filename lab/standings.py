@@ -67,9 +67,9 @@ def estimate_of(command: str) -> float:
 
 def _by_source(page: str) -> Iterator[tuple[str, Standing]]:
     """Each row of the page's table: whose figures they are, and where they stand."""
-    lines = page.splitlines()
-    for row in itertools.takewhile(bool, lines[lines.index(figures.HEADING) + 2 :]):
-        name, whose, accuracy, _, measured = (cell.strip(" `") for cell in row.split("|")[1:-1])
+    lines = page.partition(figures.HEADING)[2].splitlines()
+    for row in itertools.takewhile(bool, lines[2:]):
+        name, whose, accuracy, _, measured = (cell.strip(" `") for cell in row.split("|")[1:6])
         ours = whose == "ours"
         seconds = estimate_of(name) if ours else min(numbers(measured))
         yield whose, Standing(name, numbers(accuracy)[0], seconds, estimated=ours)
@@ -102,7 +102,7 @@ def draw(argv: Sequence[str] | None = None) -> None:
     parser = Parser(description=__doc__)
     either = parser.add_mutually_exclusive_group().add_argument
     either("--out", type=Path, help="only draw the picture, and put it here")
-    either("--add", type=Path, metavar="FILE", help="first take in lab/gpu.py's figures.jsonl")
+    either("--add", type=Path, metavar="FILE", help="first add a figures.jsonl or a peers.jsonl")
     args = parser.parse_args(argv)
     known = figures.read(FIGURES)
     if args.add:
@@ -121,7 +121,7 @@ def draw(argv: Sequence[str] | None = None) -> None:
     write_whole(ROOT / "README.md", page.encode())
     if args.add:
         write_whole(FIGURES, json.dumps(known, indent=1).encode() + b"\n")
-        print("Done. Mend any page that still says that nothing has run on a GPU.")
+        print("Done. Mend any page whose figures or limits this has outdated.")
 
 
 if __name__ == "__main__":

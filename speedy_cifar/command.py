@@ -141,7 +141,6 @@ def unbreakable_output() -> Iterator[None]:
 
 def exit_status(command: Callable[[], None]) -> int:
     """Run a command: 0 when done, 1 for a failed run, 2 for bad input, 130 if interrupted."""
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages spare a CPU its page faults
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names may have any letters
     try:

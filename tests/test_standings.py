@@ -92,12 +92,31 @@ def test_a_cards_figures_reach_the_table_and_the_picture(clone, tiny, monkeypatc
         standings.draw(["--add", str(path)])
     rows = [line for line in (clone / "README.md").read_text().splitlines() if "ours, on" in line]
     assert "`fast` | ours, on Card 9 in fp32 | 94.50%, mean of 2 runs" in rows[0]
-    ends = [row.split(" | ")[-1] for row in rows]
-    assert ends == ["1.25 on this card |", "3.00 on this card |", "4.00 |"]
+    seconds = [row.split("|")[5].strip() for row in rows]
+    assert seconds == ["1.25 on this card", "3.00 on this card", "4.00"]
     cards = drawn.call_args.args[1]
     names = [row.name for alike in cards.values() for row in alike]
     assert names == ["fast", "fast --no-fused", "fast --compile"] and len(cards) == 2
     assert figures.read(standings.FIGURES)["measured"][0]["seeds"] == [0, 1]
+
+
+def test_a_race_with_the_peers_becomes_a_column(clone, capsys):
+    path = clone / "peers.jsonl"
+    race = {"format": 1, "device": "Chip 9", "precision": "bf16", "train_examples": 50_000}
+    race |= {"changes": {}, "compiled": False}
+    race |= {"step_seconds": {"fast": [100, 100, 200], "airbench94": [300, 400, 400]}}
+    for unfit in ({"train_examples": 128}, {"changes": {"epochs": 1.0}}):
+        append_result(path, race | unfit)
+    assert exit_status(lambda: standings.draw(["--add", str(path)])) == 2
+    one_line(capsys, "no timing beside the peers")
+    append_result(path, race | {"step_seconds": {"fast": [1]}})  # the later one replaces it
+    append_result(path, race)
+    standings.draw(["--add", str(path)])
+    rows = [row.split("|") for row in (clone / "README.md").read_text().splitlines()]
+    last = {row[1].strip(): row[-2].strip() for row in rows if len(row) > 6}
+    assert last["system"] == "our timing: Chip 9, bf16"
+    assert (last["`fast`"], last["hiverge"]) == ("100.00 s", "")
+    assert last["airbench94"] == "7 min, 3.00x (2.00 to 4.00)"
 
 
 @pytest.mark.cifar

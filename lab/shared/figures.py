@@ -1,11 +1,12 @@
-"""docs/figures.json: our accuracies, the times that cards have measured, and the peers' figures."""
+"""docs/figures.json: our accuracies, the times that we have measured, and the peers' figures."""
 
 import json
 import statistics
 from pathlib import Path
 from typing import Any
 
-from lab.shared import common
+from lab.shared import common, timing
+from lab.shared.peers import STOCK_EAGER
 from speedy_cifar import BadInput, settings
 from speedy_cifar.messages import blame
 from speedy_cifar.runs.records import CIFAR10_HASH, read_results
@@ -38,7 +39,7 @@ def _command_of(run: dict[str, Any], figures: Figures) -> str | None:
     if not whole or run["device"] == "cpu":
         return None
     for row in figures["ours"]:
-        if run["hyp"] | {"fused": True} == settings_of(row["command"]):
+        if run["hyp"] | {"fused": True, "winograd": True} == settings_of(row["command"]):
             unfused = "" if run["hyp"].get("fused") else " --no-fused"
             return row["command"] + (" --compile" if run["compiled"] else unfused)
     return None
@@ -61,18 +62,36 @@ def _entry(command: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
+def _race_name(race: dict[str, Any]) -> str:
+    """Where and how `lab/bench.py --peers` ran. It heads that race's column."""
+    flags = [f"`{key}={value}`" for key, value in race["changes"].items()]
+    flags += ["`--compile`"] * race["compiled"]
+    return ", ".join([race["device"], race["precision"], *flags])
+
+
+def _is_a_full_race(line: dict[str, Any]) -> bool:
+    """Of `fast` itself, whichever fast paths it took, at the size of CIFAR-10."""
+    if "fast" not in line.get("step_seconds", ()):
+        return False
+    return line["train_examples"] == 50_000 and line["changes"].keys() <= STOCK_EAGER.keys()
+
+
 def with_runs(figures: Figures, path: Path) -> Figures:
-    """With the times in lab/gpu.py's figures.jsonl, or a results.jsonl, in place of older ones."""
+    """With the times in a figures.jsonl, peers.jsonl or results.jsonl, in place of older ones."""
     runs: dict[tuple[str, str, str], list[dict[str, Any]]] = {}
     with blame(path):
-        for run in read_results(path):
+        lines = read_results(path)
+        new_races = list(filter(_is_a_full_race, lines))
+        races = {_race_name(race): race for race in [*figures.get("races", ()), *new_races]}
+        for run in lines:
             if "hyp" in run and (command := _command_of(run, figures)):
                 runs.setdefault((command, run["device"], run["precision"]), []).append(run)
         new = {key: _entry(key[0], alike) for key, alike in runs.items()}
-    if not new:
-        raise BadInput(f"{path} has no GPU run of a recipe on CIFAR-10; run lab/gpu.py first")
+    if not new and not new_races:
+        problem = f"{path} has no GPU run of a recipe on CIFAR-10, and no timing beside the peers"
+        raise BadInput(f"{problem}; run lab/gpu.py or lab/bench.py --peers first")
     old = {(e["command"], e["card"], e["precision"]): e for e in figures["measured"]}
-    return figures | {"measured": list((old | new).values())}
+    return figures | {"measured": list((old | new).values()), "races": list(races.values())}
 
 
 def _accuracy(scores: list[float]) -> str:
@@ -80,6 +99,16 @@ def _accuracy(scores: list[float]) -> str:
         return f"{scores[0]:.2f}%, one run"
     spread = f"{min(scores):.2f} to {max(scores):.2f}"
     return f"{statistics.mean(scores):.2f}%, mean of {len(scores)} runs ({spread})"
+
+
+def _lap(race: dict[str, Any], system: str) -> str:
+    """The time of a run's steps, and how many times that of `fast` it is."""
+    seconds = race["step_seconds"]
+    if system not in seconds:
+        return ""
+    median = statistics.median(seconds[system])
+    time = f"{median / 60:.0f} min" if median >= 120 else f"{median:.2f} s"
+    return time if system == "fast" else f"{time}, {timing.ratio(seconds[system], seconds['fast'])}"
 
 
 def table(figures: Figures) -> str:
@@ -101,8 +130,14 @@ def table(figures: Figures) -> str:
     for row in figures["peers"]:
         cells = (row[key] for key in ("accuracy", "pflop", "seconds"))
         rows.append([row["name"], row.get("whose", "theirs"), *cells])
-    lines = ("| " + " | ".join(map(str, row)) + " |" for row in rows)
-    return "\n".join([HEADING, "|---|---|---|---|---|", *lines]) + "\n"
+    races = figures.get("races", ())
+    heading = HEADING + "".join(f" our timing: {_race_name(race)} |" for race in races)
+    lines = [heading, "|---" * (5 + len(races)) + "|"]
+    for row in rows:
+        system = "" if row[1].startswith(ON_A_CARD) else row[0].strip("`")
+        laps = (_lap(race, system) for race in races)
+        lines.append("| " + " | ".join(map(str, [*row, *laps])) + " |")
+    return "\n".join(lines) + "\n"
 
 
 def with_table(page: str, new: str) -> str:

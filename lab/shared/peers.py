@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch import Tensor, nn
 
 from speedy_cifar.data.sets import Data
+from speedy_cifar.recipes.phases import phase_of
 from speedy_cifar.runs.device import now, prepare
-from speedy_cifar.scripts import Hyp
+from speedy_cifar.scripts import Hyp, script_of
 
 
 class Published(NamedTuple):
@@ -43,6 +45,7 @@ PUBLISHED = {
         "fast",
         {
             "fused": False,
+            "winograd": False,
             "epochs": 284 / 32,  # 284 steps, 32 an epoch
             "sample_share": 1.0,
             "hard_examples": False,
@@ -50,6 +53,50 @@ PUBLISHED = {
         },
     ),
 }
+
+# By their names in the README: our `fast`, changed to each one's net and schedule.
+IN_OUR_SETTINGS = {
+    "Fulcrum, the record": PUBLISHED["Fulcrum (compiled)"].changes,
+    "airbench94_muon": {
+        **STOCK_EAGER,
+        "epochs": 8.0,
+        "batch_size": 2000,
+        "activation": "gelu",
+        "stem_bias_steps": 3 * 25,  # three epochs
+        "sample_share": 1.0,
+        "start_scale": 1.0,
+        "brightness": 0.0,
+        "contrast": 0.0,
+        "ema_epochs": 0.0,
+    },
+}
+
+
+def airbench_run(name: str, data: Data, dtype: torch.dtype) -> Any:
+    """The package's net for "94" or "95", on its schedule. Its loop needs CUDA, so ours runs it.
+
+    Both loops use Nesterov SGD, crops, mirroring and a Lookahead on every fifth step.
+    """
+    import airbench
+
+    theirs, script = getattr(airbench, f"lib_airbench{name}").hyp["opt"], script_of(None)
+
+    class Run(script.Run):  # type: ignore[name-defined]
+        def make_net(self) -> nn.Module:
+            with mock.patch.object(nn.Module, "cuda", lambda net: net):  # `Run` chooses the device
+                return getattr(airbench, f"make_net{name}")().float()
+
+        def augment(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+            self.net[0].bias.requires_grad = phase_of(self, self.step).bias_learns
+            return super().augment(ids)
+
+    epochs, batch_size = theirs["train_epochs"], theirs["batch_size"]
+    per_epoch = max(1, len(data.train_images) // batch_size)
+    h = script.hyp | {"epochs": epochs, "ema_epochs": epochs, "batch_size": batch_size}
+    h |= {"both_signs": True, "stem_bias_steps": theirs["whiten_bias_epochs"] * per_epoch}
+    run = Run(data, h | {"cutmix": 0, "whiten": False}, dtype)  # whitening is not one of the steps
+    run.start(0)
+    return run
 
 
 def airbench_runner(data: Data, device: torch.device) -> Callable[[int], dict[str, Any]]:

@@ -1,6 +1,7 @@
 """Timing and profiling real steps, and reading the times of whole runs."""
 
 import itertools
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -34,23 +35,31 @@ def endless(run: Any, steps: list[int]) -> Iterator[Any]:
         yield from itertools.islice(run.epoch(), len(steps))
 
 
-def time_steps(runs: dict[Any, Any], rounds: int) -> dict[Any, list[float]]:
+def time_steps(runs: dict[Any, Any], rounds: int, settle: bool = True) -> dict[Any, list[float]]:
     """For each run and round, the seconds that all its steps would take at that round's pace.
 
     Every round visits every run, so that a machine that speeds up or slows down favours none.
+    With `settle`, an untimed step comes first: one that follows a step of another size can be
+    slower, and in a run few do.
     """
     timers = [(name, run, phase) for name, run in runs.items() for phase in phases_of(run)]
     totals = {name: [0.0] * rounds for name in runs}
     for turn in counted(range(rounds), "Timing"):
         for name, run, phase in timers[:: -1 if turn % 2 else 1]:
-            # Untimed: a step that follows one of another size can be slower, and in a run few do.
-            next(endless(run, phase))
+            if settle:
+                next(endless(run, phase))
             burst = 20 if run.device.type == "cuda" else 1  # a GPU's queue has to fill
             steps, started = endless(run, phase), now(run.device)
             for _ in range(burst):
                 next(steps)
             totals[name][turn] += (now(run.device) - started) / burst * len(phase)
     return totals
+
+
+def ratio(slower: list[float], faster: list[float]) -> str:
+    """Of two runs' seconds, round by round: the median and the range."""
+    ratios = [a / b for a, b in zip(slower, faster, strict=True)]
+    return f"{statistics.median(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def profile(run: Any, path: Path) -> None:

@@ -1,6 +1,7 @@
-"""The mixin that speeds up a run on a CPU in fp32, by how it computes the wide convolutions."""
+"""What speeds up a run on a CPU: huge pages, and in fp32 Winograd's convolutions."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from speedy_cifar.recipes.numbers import KEYS
 from speedy_cifar.scripts import Mixin
 from speedy_cifar.speed import winograd
+
+# Every step allocates its maps afresh, and on Linux huge pages spare it most of the page faults.
+# PyTorch reads this when it makes its first tensor, so it is set at import.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 # Below these, Winograd's transforms cost more than they save.
 FEWEST_PAIRS = 1500  # of an input channel and an output channel

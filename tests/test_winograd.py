@@ -1,8 +1,5 @@
 """The faster CPU convolution gives PyTorch's values and gradients."""
 
-import os
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +7,7 @@ import torch.nn.functional as F
 import speedy_cifar as sc
 from speedy_cifar.data.arrays import make_data
 from speedy_cifar.speed import cpu, winograd
-from tests.helpers import SCRIPT, all_close, python
+from tests.helpers import SCRIPT, all_close
 
 
 def maps(*shape):
@@ -133,12 +130,3 @@ def test_a_callback_runs_outside_it(calls, data):
     sc.train(data, callback=lambda run: made.append(F.conv2d(x, weight)), **SMALL, **ON_CPU)
     assert calls and made
     assert all(torch.equal(y, F.conv2d(x, weight)) for y in made)
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these huge pages")
-def test_importing_the_package_is_early_enough_for_huge_pages():
-    """With them, PyTorch starts every large tensor on a page."""
-    code = "import main, torch; print(torch.empty(2**24).data_ptr() % 4096)"
-    unset = {name: value for name, value in os.environ.items() if not name.startswith("THP_")}
-    assert python("-c", code, env=unset).stdout.strip() == "0"

@@ -13,6 +13,7 @@ from speedy_cifar.data.sets import Data
 from speedy_cifar.recipes.phases import phase_of
 from speedy_cifar.runs.device import now, prepare
 from speedy_cifar.scripts import Hyp, script_of
+from speedy_cifar.speed.cpu import OnCpu
 
 
 class Published(NamedTuple):
@@ -94,7 +95,9 @@ def airbench_run(name: str, data: Data, dtype: torch.dtype) -> Any:
     per_epoch = max(1, len(data.train_images) // batch_size)
     h = script.hyp | {"epochs": epochs, "ema_epochs": epochs, "batch_size": batch_size}
     h |= {"both_signs": True, "stem_bias_steps": theirs["whiten_bias_epochs"] * per_epoch}
-    run = Run(data, h | {"cutmix": 0, "whiten": False}, dtype)  # whitening is not one of the steps
+    h |= {"cutmix": 0, "whiten": False}  # whitening is not one of the steps
+    mixins = [OnCpu] if data.train_images.is_cpu else []  # for the allocator that ours have
+    run = type("Run", (*mixins, Run), {})(data, h | STOCK_EAGER, dtype)
     run.start(0)
     return run
 

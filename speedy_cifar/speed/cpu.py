@@ -1,7 +1,6 @@
-"""What speeds up a run on a CPU: huge pages, and in fp32 Winograd's convolutions."""
+"""What speeds up a run on a CPU: the allocator's settings, and in fp32 Winograd's convolutions."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,10 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from speedy_cifar.recipes.numbers import KEYS
 from speedy_cifar.scripts import Mixin
 from speedy_cifar.speed import winograd
-
-# Every step allocates its maps afresh, and on Linux huge pages spare it most of the page faults.
-# PyTorch reads this when it makes its first tensor, so it is set at import.
-os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+from speedy_cifar.speed.allocator import keeping_freed_memory
 
 # Below these, Winograd's transforms cost more than they save.
 FEWEST_PAIRS = 1500  # of an input channel and an output channel
@@ -69,14 +65,15 @@ class OnCpu(Mixin):
     def epoch(self) -> Iterator[Any]:
         steps = super().epoch()
         while True:
-            with self.convolutions():  # for one step only, since the caller's code runs between
+            # These hold for one step only, since the caller's code runs between steps.
+            with keeping_freed_memory(), self.convolutions():
                 step = next(steps, None)
             if step is None:
                 return
             yield step
 
     def predict(self, *arguments: Any, **keywords: Any) -> Tensor:
-        with self.convolutions():
+        with keeping_freed_memory(), self.convolutions():
             return super().predict(*arguments, **keywords)
 
     def count_flops(self) -> int:

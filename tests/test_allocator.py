@@ -27,22 +27,27 @@ def kept(size):
     return resident_pages() > pages - 1000
 
 def loss(logits, targets):
-    in_a_step.add(kept(2**26))
+    seen.append(kept(2**26))
     return logits.square().mean(1)
 
-before, in_a_step = kept(2**26), set()
-sc.train(sc.load_data("demo"), loss=loss, width=8, epochs=0.1, device="cpu", verbose=False)
-print(before, *in_a_step, kept(2**29))
+seen = []
+sc.train(sc.load_data("demo"), loss=loss, width=8, epochs=0.2, device="cpu", verbose=False)
+print(seen[0], seen[-1], kept(2**29))  # in the first step, in the last, and after the run
 """
 
 
-def test_only_a_steps_memory_is_kept():
+def test_memory_is_kept_from_the_second_step_to_the_last():
     assert python("-c", IS_MEMORY_KEPT, env=UNTUNED).stdout.split() == ["False", "True", "False"]
 
 
 def test_the_users_own_settings_stand():
     theirs = UNTUNED | {"GLIBC_TUNABLES": "glibc.malloc.top_pad=131072"}
     assert python("-c", IS_MEMORY_KEPT, env=theirs).stdout.split() == ["False"] * 3
+
+
+def test_nothing_is_kept_on_a_machine_without_room():
+    small = "from speedy_cifar.speed import allocator; allocator.ram = lambda: 2**28"
+    assert python("-c", small + IS_MEMORY_KEPT, env=UNTUNED).stdout.split() == ["False"] * 3
 
 
 def test_importing_the_package_is_early_enough_for_huge_pages():

@@ -6,6 +6,11 @@ import os
 import platform
 from collections.abc import Iterator
 
+import torch
+
+from speedy_cifar.data.sets import ram
+from speedy_cifar.runs.device import peak_memory
+
 # PyTorch reads this when it makes its first tensor, so it is set at import.
 os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages, for large tensors
 
@@ -17,12 +22,14 @@ _M_MMAP_MAX = -4  # how many large blocks may bypass the heap, and go back to th
 _USUAL_MMAP_MAX = 65536
 
 
+def can_keep_memory() -> bool:
+    """Kept blocks fragment the heap, which can double the process's peak. So there must be room."""
+    return _OURS_TO_TUNE and 3 * (peak_memory(torch.device("cpu")) or 0) < ram()
+
+
 @contextlib.contextmanager
 def keeping_freed_memory() -> Iterator[None]:
     """Blocks that are allocated in here stay with the process once freed, for the next step."""
-    if not _OURS_TO_TUNE:
-        yield
-        return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)  # this stays, or the heap would shrink between steps
     mallopt(_M_MMAP_MAX, 0)

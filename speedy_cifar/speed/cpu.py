@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from speedy_cifar.recipes.numbers import KEYS
 from speedy_cifar.scripts import Mixin
 from speedy_cifar.speed import winograd
-from speedy_cifar.speed.allocator import keeping_freed_memory
+from speedy_cifar.speed.allocator import can_keep_memory, keeping_freed_memory
 
 # Below these, Winograd's transforms cost more than they save.
 FEWEST_PAIRS = 1500  # of an input channel and an output channel
@@ -54,6 +54,14 @@ class Winograd(TorchDispatchMode):
 
 
 class OnCpu(Mixin):
+    has_stepped = False
+
+    def allocations(self) -> contextlib.AbstractContextManager[Any]:
+        """The first step keeps nothing, so that it shows how much memory a step needs."""
+        if self.device.type == "cpu" and self.has_stepped and can_keep_memory():
+            return keeping_freed_memory()
+        return contextlib.nullcontext()
+
     def convolutions(self) -> contextlib.AbstractContextManager[Any]:
         """The mode adds Python to every operation, so a run that cannot gain goes without it."""
         able = self.device.type == "cpu" and self.dtype == torch.float32
@@ -66,14 +74,15 @@ class OnCpu(Mixin):
         steps = super().epoch()
         while True:
             # These hold for one step only, since the caller's code runs between steps.
-            with keeping_freed_memory(), self.convolutions():
+            with self.allocations(), self.convolutions():
                 step = next(steps, None)
             if step is None:
                 return
+            self.has_stepped = True
             yield step
 
     def predict(self, *arguments: Any, **keywords: Any) -> Tensor:
-        with keeping_freed_memory(), self.convolutions():
+        with self.allocations(), self.convolutions():
             return super().predict(*arguments, **keywords)
 
     def count_flops(self) -> int:

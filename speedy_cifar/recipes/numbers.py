@@ -70,7 +70,7 @@ RECIPES: dict[str, Hyp] = {  # each overrides the script's `hyp` and the keys ab
     },
 }
 RECIPES["95"] = RECIPES["fast"] | {  # the same pieces, in a wider net and a longer run
-    "epochs": 28.0,  # with 22.5, the mean of four runs was just under 95%
+    "epochs": 28.0,  # a run that is a fifth shorter averages just under 95%
     "cutmix": 6,  # without it, a run this long learns its images by heart
     "label_smoothing": 0.2,  # it has the time to grow overconfident, too
     "ema_epochs": 1.75,  # the same share of the run as in `fast`

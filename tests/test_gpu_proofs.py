@@ -157,7 +157,9 @@ def test_live_tensors_fit_two_gib_with_the_kernels_or_without(recipe):
 
 @pytest.mark.slow
 def test_fp16_learns_as_fp32_does(demo, recipe):
-    small = {"subset": 0.4, "batch_size": 64, "epochs": 3, "full_epochs": 1}
+    # At the recipe's own rates so small a batch is unstable, and rounding decides the accuracy.
+    rates = {key: sc.settings(recipe)[key] / 4 for key in ("lr", "bias_lr")}
+    small = {"subset": 0.4, "batch_size": 64, "epochs": 5, "full_epochs": 1} | rates
     with TensorCores() as cores:
         half = train(demo, recipe, precision="fp16", **small)[1]
     assert half["accuracy"] > train(demo, recipe, **small)[1]["accuracy"] - 0.05 > 0.5

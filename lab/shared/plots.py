@@ -161,7 +161,9 @@ def compare(answer: dict[str, Any]) -> Figure:
     for i, side in enumerate(answer["sides"]):
         ax.plot(100 * np.array(side["accuracies"]), [i] * len(side["accuracies"]), "o", alpha=0.6)
     names = [short(describe(side["settings"])) for side in answer["sides"]]
-    ax.set_yticks(range(count), names if count > 2 else ["first", "second"])
+    if len(set(names)) < count:  # cut short, some are alike; the table has them whole, in order
+        names = [f"{row}. {name}" for row, name in enumerate(names, 1)]
+    ax.set_yticks(range(count), names)
     ax.set_ylim(count - 0.5, -0.5)
     return figure
 

@@ -161,7 +161,7 @@ def test_the_suspects_are_named_by_their_files(tmp_path, split):
     suspicion = np.load(table.with_name("scores-0-1.npz"))["suspicion"]
     paths = np.load(table.with_name("set.npz"))["train_paths"]
     assert [row["path"] for row in rows] == [
-        paths[i] for i in np.argsort(-suspicion) if suspicion[i] > 0
+        paths[i] for i in np.argsort(-suspicion, kind="stable") if suspicion[i] > 0
     ]
     assert rows and table.read_bytes().startswith(b"\xef\xbb\xbf")
     shown = {"=1+1": "'=1+1", names[1]: names[1]}

@@ -64,12 +64,19 @@ def test_the_manuals_onnx_is_one_file_for_any_batch(tiny, tmp_path, monkeypatch)
         np.testing.assert_allclose(logits, sc.predict(net, record, images, tta=1), atol=1e-4)
 
 
-def test_fine_tuning_keeps_the_size_and_every_run_starts_alike(tiny_file, tmp_path):
+def test_fine_tuning_keeps_the_size_and_every_run_starts_alike(tmp_path):
+    # Only a net that has learnt is saved over another, so the classes are easy: dark and light.
+    noise, y = arrays(256, classes=2)
+    x = (noise // 8 + 200 * y[:, None, None, None]).astype(np.uint8)
+    data = str(tmp_path / "easy.npz")
+    np.savez(data, x_train=x[64:], y_train=y[64:], x_test=x[:64], y_test=y[:64])
+
     def run(*words):
-        assert main(["--data", tiny_file, *FLAGS, *map(str, words)]) == 0
+        assert main(["--data", data, *FLAGS, *map(str, words)]) == 0
+        assert not list(tmp_path.glob("unproven-*"))
 
     run("--image-size", 20, "--save", start := tmp_path / "b-seed0.pt")
-    expected, record = train(tiny_file, start_from=start, seed=1)
+    expected, record = train(data, start_from=start, seed=1)
     assert record["image_shape"] == [3, 20, 20]
     run("--start-from", start, "--save", tmp_path / "b.pt", "--runs", 2)
     net, _ = sc.load_checkpoint(tmp_path / "b-seed1.pt")

@@ -42,10 +42,13 @@ def test_ones_own_loss_is_the_one_that_trains(tiny):
     assert record["custom"] and record["hyp"]["label_smoothing"] is None
 
 
-def test_ones_own_augmentation_reaches_the_net(tiny):
-    record = train(tiny, augment=lambda images, targets: (images, targets.roll(1, 1)), epochs=8)[1]
-    answers = record["logits"].argmax(1)
-    assert (answers == (tiny.test_labels + 1) % 10).sum() > 2 * (answers == tiny.test_labels).sum()
+def test_ones_own_augmentation_reaches_the_net(demo):
+    def next_class(images, targets):
+        return images, targets.roll(1, 1)
+
+    steady = {"subset": 0.2, "epochs": 3, "lr": 8e-4, "bias_lr": 0.04}
+    answers = train(demo, augment=next_class, **steady)[1]["logits"].argmax(1)
+    assert (answers == (demo.test_labels + 1) % 10).float().mean() > 0.5
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ import pytest
 
 import speedy_cifar as sc
 from lab import dynamics, report, sweep
-from lab.shared import plots
 from lab.shared.exports import as_csv, as_latex
+from lab.shared.plots import compare
 from speedy_cifar.runs.records import CIFAR10_HASH, append_result
 from tests.helpers import train
 
@@ -80,7 +80,7 @@ ROWS = [["arm", "gap"], [r"[a_b] \input{x} 5% & $#~^", "-0.50 (-1.00 to +0.10)"]
 def test_a_comparisons_figure_names_its_arms():
     def labels(*arms):
         sides = [{"settings": arm, "accuracies": [0.9]} for arm in arms]
-        (ax,) = plots.compare({"sides": sides}).axes
+        (ax,) = compare({"sides": sides}).axes
         return [tick.get_text() for tick in ax.get_yticklabels()]
 
     assert labels({}, {"cutmix": 0}) == ["defaults", "cutmix=0"]

@@ -48,7 +48,9 @@ def test_ones_own_augmentation_reaches_the_net(demo):
 
     steady = {"subset": 0.2, "epochs": 3, "lr": 8e-4, "bias_lr": 0.04}
     answers = train(demo, augment=next_class, **steady)[1]["logits"].argmax(1)
-    assert (answers == (demo.test_labels + 1) % 10).float().mean() > 0.5
+    shifted = answers == (demo.test_labels + 1) % 10
+    assert shifted.sum() > 2 * (answers == demo.test_labels).sum()
+    assert shifted.float().mean() > 0.5
 
 
 @pytest.mark.parametrize(

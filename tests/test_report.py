@@ -22,8 +22,8 @@ NASTY = ["<script>alert(1)</script>", r"$\frac{$", "猫 & dog", "a\x01b", *"efgh
 def page(folder):
     report.report([str(folder)])
     html = (folder / "report.html").read_text()
-    svgs = [base64.b64decode(data) for data in re.findall(r'base64,([^"]+)', html)]
-    return html, [" ".join(ElementTree.fromstring(svg).itertext()) for svg in svgs]
+    plots = [base64.b64decode(data) for data in re.findall(r'base64,([^"]+)', html)]
+    return html, [" ".join(ElementTree.fromstring(svg).itertext()) for svg in plots]
 
 
 @pytest.mark.slow
@@ -74,9 +74,6 @@ def test_little_recorded_gives_a_short_page(tiny, tmp_path):
     assert len(plots) == 3 and "ablate-1.json" in html
 
 
-ROWS = [["arm", "gap"], [r"[a_b] \input{x} 5% & $#~^", "-0.50 (-1.00 to +0.10)"], ["=1+1", "-1+A1"]]
-
-
 def test_a_comparisons_figure_names_its_arms():
     def labels(*arms):
         sides = [{"settings": arm, "accuracies": [0.9]} for arm in arms]
@@ -86,6 +83,9 @@ def test_a_comparisons_figure_names_its_arms():
     assert labels({}, {"cutmix": 0}) == ["defaults", "cutmix=0"]
     shared = {"batch_size": 128, "label_smoothing": 0.1}
     assert len(set(labels(shared | {"width": 8}, shared | {"width": 16}))) == 2
+
+
+ROWS = [["arm", "gap"], [r"[a_b] \input{x} 5% & $#~^", "-0.50 (-1.00 to +0.10)"], ["=1+1", "-1+A1"]]
 
 
 def test_names_stay_text_in_csv():

@@ -10,9 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from torchvision.datasets import CIFAR10, CIFAR100
+from torchvision.datasets import CIFAR10, CIFAR100, utils
 
 import speedy_cifar as sc
+from speedy_cifar.scripts import script_of
 from tests.datasets import arrays, write_cifar
 from tests.helpers import SCRIPT
 
@@ -109,3 +110,15 @@ def test_several_workers_download_once(server):
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(lambda _: len(sc.load_data().train_labels), range(3))) == [25] * 3
     assert len(server.asked) == ONE_DOWNLOAD
+
+
+def test_a_download_cannot_be_found_until_it_is_unpacked(server, monkeypatch):
+    unpack, found = utils.extract_archive, []
+
+    def watched(*args):
+        unpack(*args)
+        found.append(script_of().find_cifar10())
+
+    monkeypatch.setattr(utils, "extract_archive", watched)
+    assert len(sc.load_data().train_labels) == 25
+    assert found == [None]

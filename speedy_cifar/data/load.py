@@ -3,6 +3,7 @@
 import os
 from importlib import import_module
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from filelock import FileLock
@@ -34,7 +35,11 @@ def _find_cifar(classes: int, request: Request) -> Data:
     try:
         with FileLock(f"{cache}.lock"):  # of several processes, one downloads and the rest wait
             if not (cache / archive.base_folder).exists():
-                datasets.utils.download_and_extract_archive(url, cache, md5=archive.tgz_md5)
+                # The search above takes no lock, so the folder must appear whole or not at all.
+                with TemporaryDirectory(dir=cache.parent) as aside:
+                    fetch = datasets.utils.download_and_extract_archive
+                    fetch(url, cache, extract_root=aside, md5=archive.tgz_md5)
+                    Path(aside, archive.base_folder).rename(cache / archive.base_folder)
     except Exception as error:
         problem = f"cannot download CIFAR-{classes} ({brief(error)})"
         raise BadInput(f"{problem}; give a copy with --data PATH, or try --data demo") from error

@@ -184,7 +184,8 @@ class Net(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         with torch.autocast(DEVICE, torch.float16, enabled=HALF):  # the weights stay fp32
             maps = self.body(images)
-        features = maps.flatten(2).max(2).values  # (B, 512): is each feature anywhere in the image?
+        maps = maps.flatten(2).mT  # (B, 9, 512): channels stay last
+        features = maps.max(1).values  # (B, 512): is each feature anywhere in the image?
         return self.head(features.type_as(images)) * hyp["logit_scale"]
 
 

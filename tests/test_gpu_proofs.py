@@ -74,9 +74,7 @@ def maps_of(run):
 @every_recipe
 def test_every_map_stays_channels_last(tiny, recipe):
     maps = maps_of(started(tiny, recipe, torch.bfloat16, full_epochs=1))
-    others = [(name, t.shape[2]) for name, t in maps if not cost.channels_last(t)]
-    # The global maximum sends its gradient back channels-first, as far as the next convolution.
-    assert all(side <= 3 and "backward" in name and "conv" not in name for name, side in others)
+    assert [name for name, t in maps if not cost.channels_last(t)] == []
     assert len(maps) > 100
 
 

@@ -38,8 +38,9 @@ def _command_of(run: dict[str, Any], figures: Figures) -> str | None:
     whole = run["data_hash"] == CIFAR10_HASH and not run["custom"] and not run.get("stopped")
     if not whole or run["device"] == "cpu":
         return None
+    tuned = run["hyp"] | {"fused": True, "winograd": True, "folding": True}
     for row in figures["ours"]:
-        if run["hyp"] | {"fused": True, "winograd": True} == settings_of(row["command"]):
+        if tuned == settings_of(row["command"]):
             unfused = "" if run["hyp"].get("fused") else " --no-fused"
             return row["command"] + (" --compile" if run["compiled"] else unfused)
     return None

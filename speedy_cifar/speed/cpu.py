@@ -1,6 +1,7 @@
-"""What speeds up a run on a CPU: the allocator's settings, and in fp32 Winograd's convolutions."""
+"""What speeds up a run on a CPU: the allocator's settings, and two faster ways to convolve."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,30 +11,29 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from speedy_cifar.recipes.numbers import KEYS
 from speedy_cifar.scripts import Mixin
-from speedy_cifar.speed import winograd
+from speedy_cifar.speed import folding, winograd
 from speedy_cifar.speed.allocator import can_keep_memory, keeping_freed_memory
 
-# Below these, Winograd's transforms cost more than they save.
+# Below these, rearranging the maps costs more than it saves.
 FEWEST_PAIRS = 1500  # of an input channel and an output channel
 FEWEST_IMAGES = 64
+
+
+def has_amx() -> bool:
+    return torch.cpu._is_amx_tile_supported()
 
 
 def is_wide(weight: Tensor) -> bool:
     return weight.shape[2:] == (3, 3) and len(weight) * weight.shape[1] >= FEWEST_PAIRS
 
 
-def suits(x: Tensor, weight: Tensor, form: list[Any]) -> bool:
-    """Only a plain, wide 3x3 convolution of many channels-last images, in fp32 on the CPU."""
-    stride, padding, dilation, transposed, _, groups = form
-    plain = {*stride, *dilation, groups} == {1} and {*padding} in ({0}, {1}) and not transposed
-    if not (plain and is_wide(weight) and x.is_cpu and x.dtype == torch.float32):
-        return False
-    fits = x.shape[1] == weight.shape[1] and min(x.shape[2:]) >= 3
-    return fits and len(x) >= FEWEST_IMAGES and x.is_contiguous(memory_format=torch.channels_last)
-
-
-class Winograd(TorchDispatchMode):
+class Convolutions(TorchDispatchMode):
     """It swaps single operations below autograd, so it follows any edit of the net or the loop."""
+
+    method: Any  # a module that has `convolve` and `gradients`
+    dtype: torch.dtype
+    narrowest = 1  # of the maps that the method takes
+    widest = math.inf
 
     supports_higher_order_operators = True  # `torch.cond` and its like pass through
 
@@ -41,16 +41,38 @@ class Winograd(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # so `torch.compile` still compiles, and its convolutions come here
 
+    def suits(self, x: Tensor, weight: Tensor, form: list[Any]) -> bool:
+        """Only a plain, wide 3x3 convolution of many channels-last images, on the CPU."""
+        stride, padding, dilation, transposed, _, groups = form
+        plain = {*stride, *dilation, groups} == {1} and {*padding} in ({0}, {1}) and not transposed
+        if not (plain and is_wide(weight) and x.is_cpu and x.dtype == self.dtype):
+            return False
+        fits = x.shape[1] == weight.shape[1] and min(x.shape[2:]) >= self.narrowest
+        pays = len(x) >= FEWEST_IMAGES and x.shape[3] <= self.widest
+        return fits and pays and x.is_contiguous(memory_format=torch.channels_last)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.convolution.default:
             x, weight, bias, *form = args
-            if bias is None and suits(x, weight, form):
-                return winograd.convolve(x, weight, padding=form[1][0])
+            if bias is None and self.suits(x, weight, form):
+                return self.method.convolve(x, weight, padding=form[1][0])
         if func is torch.ops.aten.convolution_backward.default:
             grad, x, weight, _, *form, (for_x, for_weight, for_bias) = args
-            if for_weight and not for_bias and suits(x, weight, form):
-                return *winograd.gradients(grad, x, weight, form[1][0], for_x), None
+            if for_weight and not for_bias and self.suits(x, weight, form):
+                return *self.method.gradients(grad, x, weight, form[1][0], for_x), None
         return func(*args, **(kwargs or {}))
+
+
+class Winograd(Convolutions):
+    method = winograd
+    dtype = torch.float32
+    narrowest = 3
+
+
+class Folding(Convolutions):
+    method = folding
+    dtype = torch.bfloat16
+    widest = folding.WIDEST
 
 
 class OnCpu(Mixin):
@@ -64,10 +86,12 @@ class OnCpu(Mixin):
 
     def convolutions(self) -> contextlib.AbstractContextManager[Any]:
         """The mode adds Python to every operation, so a run that cannot gain goes without it."""
-        able = self.device.type == "cpu" and self.dtype == torch.float32
-        if able and (KEYS | self.h)["winograd"] and self.batch_size >= FEWEST_IMAGES:
-            if any(map(is_wide, self.net.parameters())):
+        h, able = KEYS | self.h, self.device.type == "cpu" and self.batch_size >= FEWEST_IMAGES
+        if able and any(map(is_wide, self.net.parameters())):
+            if h["winograd"] and self.dtype == Winograd.dtype:
                 return Winograd()
+            if h["folding"] and self.dtype == Folding.dtype and has_amx():
+                return Folding()
         return contextlib.nullcontext()
 
     def epoch(self) -> Iterator[Any]:

@@ -9,7 +9,7 @@ from speedy_cifar.runs.device import PRECISIONS, warn_of_idle_gpu
 from speedy_cifar.speed.tuned import Tuned
 from tests.helpers import SCRIPT, every_recipe, finish, same_weights, started, train
 
-SPEED_ALONE = "channels_last graphs fused winograd folding".split()
+SPEED_ALONE = "channels_last graphs fused winograd packing".split()
 FAST_ONLY = {
     "sample_share": 1.0, "full_epochs": 0, "hard_examples": False, "grow_until": 0.2,
     "stem_bias_steps": 0, "muon_lr": 0.1, "muon_momentum": 0.3, "muon_rescale": False,

@@ -38,7 +38,7 @@ def _command_of(run: dict[str, Any], figures: Figures) -> str | None:
     whole = run["data_hash"] == CIFAR10_HASH and not run["custom"] and not run.get("stopped")
     if not whole or run["device"] == "cpu":
         return None
-    tuned = run["hyp"] | {"fused": True, "winograd": True, "folding": True}
+    tuned = run["hyp"] | {"fused": True, "winograd": True, "packing": True}
     for row in figures["ours"]:
         if tuned == settings_of(row["command"]):
             unfused = "" if run["hyp"].get("fused") else " --no-fused"

@@ -22,7 +22,7 @@ class Published(NamedTuple):
     changes: Hyp  # those that give its steps their shapes; rates cost no time, so ours stay
 
 
-STOCK_EAGER = {"graphs": False, "fused": False, "winograd": False, "folding": False}
+STOCK_EAGER = {"graphs": False, "fused": False, "winograd": False, "packing": False}
 PUBLISHED = {
     "hlb-CIFAR10": Published(6.98, "speedy", STOCK_EAGER),
     "airbench95": Published(
@@ -47,7 +47,7 @@ PUBLISHED = {
         {
             "fused": False,
             "winograd": False,
-            "folding": False,
+            "packing": False,
             "epochs": 284 / 32,  # 284 steps, 32 an epoch
             "sample_share": 1.0,
             "hard_examples": False,

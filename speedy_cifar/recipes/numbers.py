@@ -28,7 +28,7 @@ KEYS: Hyp = {  # with these values, a run is the script's own
     "graphs": True,  # on CUDA, record the net's passes once for each shape, and replay them
     "fused": True,  # on CUDA, run what lies between the convolutions as a few Triton kernels
     "winograd": True,  # on a CPU in fp32, compute wide convolutions with fewer products
-    "folding": True,  # on a CPU with AMX in bf16, convolve small maps many images at a time
+    "packing": True,  # on a CPU with AMX in bf16, convolve small maps many images at a time
 }
 
 RECIPES: dict[str, Hyp] = {  # each overrides the script's `hyp` and the keys above

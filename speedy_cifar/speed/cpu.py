@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from speedy_cifar.recipes.numbers import KEYS
 from speedy_cifar.scripts import Mixin
-from speedy_cifar.speed import folding, winograd
+from speedy_cifar.speed import packing, winograd
 from speedy_cifar.speed.allocator import can_keep_memory, keeping_freed_memory
 
 # Below these, rearranging the maps costs more than it saves.
@@ -69,10 +69,10 @@ class Winograd(Convolutions):
     narrowest = 3
 
 
-class Folding(Convolutions):
-    method = folding
+class Packing(Convolutions):
+    method = packing
     dtype = torch.bfloat16
-    widest = folding.WIDEST
+    widest = packing.WIDEST
 
 
 class OnCpu(Mixin):
@@ -90,8 +90,8 @@ class OnCpu(Mixin):
         if able and any(map(is_wide, self.net.parameters())):
             if h["winograd"] and self.dtype == Winograd.dtype:
                 return Winograd()
-            if h["folding"] and self.dtype == Folding.dtype and has_amx():
-                return Folding()
+            if h["packing"] and self.dtype == Packing.dtype and has_amx():
+                return Packing()
         return contextlib.nullcontext()
 
     def epoch(self) -> Iterator[Any]:

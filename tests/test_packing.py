@@ -1,4 +1,4 @@
-"""Folded convolutions give PyTorch's values and gradients. They run on any CPU, if slowly."""
+"""Packed convolutions give PyTorch's values and gradients. They run on any CPU, if slowly."""
 
 import pytest
 import torch
@@ -6,19 +6,19 @@ import torch.nn.functional as F
 
 import speedy_cifar as sc
 from speedy_cifar.data.arrays import make_data
-from speedy_cifar.speed import cpu, folding
+from speedy_cifar.speed import cpu, packing
 from tests.helpers import all_close
 from tests.test_winograd import maps, values_and_gradients
 
 
 @pytest.fixture
 def calls(monkeypatch):
-    """Small convolutions take the path too; this lists the shape of whatever is folded."""
+    """Small convolutions take the path too; this lists the shape of whatever is packed."""
     torch.manual_seed(0)
     monkeypatch.setattr(cpu, "FEWEST_PAIRS", 1)
     monkeypatch.setattr(cpu, "FEWEST_IMAGES", 2)
-    seen, fold = [], folding.fold
-    monkeypatch.setattr(folding, "fold", lambda x: seen.append(x.shape) or fold(x))
+    seen, pack = [], packing.pack
+    monkeypatch.setattr(packing, "pack", lambda x: seen.append(x.shape) or pack(x))
     return seen
 
 
@@ -28,10 +28,10 @@ def calls(monkeypatch):
 )
 @pytest.mark.parametrize("for_x", [True, False])
 def test_in_fp64_it_equals_the_direct_sum(calls, monkeypatch, images, size, padding, for_x):
-    monkeypatch.setattr(cpu.Folding, "dtype", torch.float64)
+    monkeypatch.setattr(cpu.Packing, "dtype", torch.float64)
     x = maps(images, 6, *size).double().requires_grad_(for_x)
     weight = maps(4, 6, 3, 3).double().requires_grad_()
-    with cpu.Folding():
+    with cpu.Packing():
         ours = values_and_gradients(x, weight, padding=padding)
     assert len(calls) == 3
     assert all_close(ours, values_and_gradients(x, weight, padding=padding), 1e-12)
@@ -41,7 +41,7 @@ def test_in_fp64_it_equals_the_direct_sum(calls, monkeypatch, images, size, padd
 def test_in_bf16_it_is_within_a_rounding_of_the_direct_sum(calls):
     x = maps(70, 32, 7, 7).bfloat16().requires_grad_()
     weight = maps(48, 32, 3, 3).bfloat16().requires_grad_()
-    with cpu.Folding():
+    with cpu.Packing():
         ours = values_and_gradients(x, weight, padding=1)
     exact = values_and_gradients(x.double(), weight.double(), padding=1)
     assert calls and all(t.dtype == torch.bfloat16 for t in ours)
@@ -49,14 +49,14 @@ def test_in_bf16_it_is_within_a_rounding_of_the_direct_sum(calls):
 
 
 def test_a_wide_map_is_left_to_pytorch(calls):
-    with cpu.Folding():
-        F.conv2d(maps(2, 6, 3, folding.WIDEST + 1).bfloat16(), maps(4, 6, 3, 3).bfloat16())
+    with cpu.Packing():
+        F.conv2d(maps(2, 6, 3, packing.WIDEST + 1).bfloat16(), maps(4, 6, 3, 3).bfloat16())
     assert not calls
 
 
 def test_its_output_can_be_changed_in_place(calls):
     x, weight = maps(5, 6, 3, 3).bfloat16(), maps(4, 6, 3, 3).bfloat16().requires_grad_()
-    with cpu.Folding():
+    with cpu.Packing():
         F.conv2d(x, weight, padding=1).relu_().sum().backward()
     (plain,) = torch.autograd.grad(F.conv2d(x, weight, padding=1).relu().sum(), weight)
     assert calls and all_close([weight.grad], [plain], 2**-6)
@@ -68,7 +68,7 @@ def test_a_run_takes_it_by_default_only_with_amx_and_learns_and_counts_the_same(
     monkeypatch.setattr(cpu, "has_amx", lambda: False)
     sc.train(data, **how)
     monkeypatch.setattr(cpu, "has_amx", lambda: True)
-    _, plain = sc.train(data, folding=False, **how)
+    _, plain = sc.train(data, packing=False, **how)
     assert not calls
     _, ours = sc.train(data, **how)
     assert calls

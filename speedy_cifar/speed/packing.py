@@ -1,4 +1,4 @@
-"""Convolutions of small maps, folded so that they fill the matrix units of Intel's CPUs (AMX).
+"""Convolutions of small maps, packed so that they fill the matrix units of Intel's CPUs (AMX).
 
 PyTorch gives those units one row of a map at a time, and a row of 3 or 7 pixels leaves most of
 them idle. So a group of images becomes one volume, whose rows run across the images. A 3x3x1 filter
@@ -12,27 +12,28 @@ import torch.nn.functional as F
 from torch import Tensor
 
 GROUP = 32  # the length of the sums that AMX takes at once, in bf16
-WIDEST = 16  # pixels; a wider row fills enough of that, and a fold costs a copy
+WIDEST = 16  # pixels; a wider row fills enough of that, and packing costs a copy
 
 
-def fold(maps: Tensor) -> Tensor:
+def pack(maps: Tensor) -> Tensor:
     """(B, C, H, W) -> (B / G, C, H, W, G). Images of zeros fill the last group, and add nothing."""
-    if missing := -len(maps) % GROUP:
+    missing = -len(maps) % GROUP
+    if missing:  # a pad of nothing would still copy
         maps = F.pad(maps, (0, 0, 0, 0, 0, 0, 0, missing))
     volumes = maps.unflatten(0, (-1, GROUP)).movedim(1, -1)
     return volumes.contiguous(memory_format=torch.channels_last_3d)
 
 
-def unfold(volumes: Tensor, count: int) -> Tensor:
-    """The first `count` images of a fold, channels-last."""
+def unpack(volumes: Tensor, count: int) -> Tensor:
+    """The first `count` images of these volumes, channels-last."""
     pixels = volumes.permute(0, 4, 2, 3, 1).flatten(0, 1)  # (B, H, W, C)
     return pixels[:count].contiguous().permute(0, 3, 1, 2)
 
 
 def convolve(x: Tensor, weight: Tensor, padding: int) -> Tensor:
     """(B, C, H, W) and (K, C, 3, 3) -> (B, K, H', W'), channels-last."""
-    volumes = F.conv3d(fold(x), weight[..., None], padding=(padding, padding, 0))
-    return unfold(volumes, len(x))
+    volumes = F.conv3d(pack(x), weight[..., None], padding=(padding, padding, 0))
+    return unpack(volumes, len(x))
 
 
 def gradients(
@@ -40,8 +41,8 @@ def gradients(
 ) -> tuple[Tensor | None, Tensor]:
     """Of `x`, if asked, and of `weight`."""
     x_grad, weight_grad, _ = torch.ops.aten.convolution_backward(
-        fold(grad),
-        fold(x),
+        pack(grad),
+        pack(x),
         weight[..., None],
         bias_sizes=None,
         stride=[1, 1, 1],
@@ -53,4 +54,4 @@ def gradients(
         output_mask=[for_x, True, False],
     )
     weight_grad = weight_grad.squeeze(-1).contiguous(memory_format=torch.channels_last)
-    return unfold(x_grad, len(x)) if for_x else None, weight_grad
+    return unpack(x_grad, len(x)) if for_x else None, weight_grad

@@ -40,7 +40,7 @@ from tqdm import tqdm
 
 hyp: dict[str, Any] = {
     # Data
-    "epochs": 12.6,  # passes over the training set; fractions count
+    "epochs": 15.0,  # passes over the training set; fractions count
     "batch_size": 1024,  # large enough to fill an A100
     "translate": 2,  # crops shift by up to this many pixels
     "mirror": True,  # flip images left to right, in training and in test-time augmentation

@@ -28,7 +28,7 @@ from torchvision.datasets.utils import download_and_extract_archive
 
 hyp: dict[str, Any] = {
     # Data
-    "epochs": 12.6,  # passes over the training set; fractions count
+    "epochs": 15.0,  # passes over the training set; fractions count
     "batch_size": 1024,  # large enough to fill an A100
     "translate": 2,  # crops shift by up to this many pixels
     "cutmix": 3,  # side of the square that is pasted in from another image

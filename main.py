@@ -12,8 +12,8 @@ Measured on CPUs: 94.34% (seed 0, fp32) and 93.92% (seed 1, bf16). GPU time: not
 In a notebook, paste the file, and then call `run = speedrun(load_cifar10(), epochs=5)`.
 The layers start at `Stem`, and the training loop is `Run.epoch`.
 
-This is the recipe of hlb-CIFAR10 v0.5.0 (tysam-code), which descends from David Page's
-cifar10-fast. It is ordinary SGD, for only 605 steps. Three things make those enough:
+This is the recipe of hlb-CIFAR10 v0.5.0 (tysam-code), run a little longer. It descends from David
+Page's cifar10-fast. It is ordinary SGD, for only 720 steps. Three things make those enough:
 
 1. The first layer whitens the pixels, so that every pattern in them is learnt equally fast.
 2. The learning rate makes one cycle, up to a high peak and down again.

@@ -3,7 +3,7 @@
     python fast.py                          # finds CIFAR-10 in ./data, or fetches it
     python fast.py --data FOLDER --runs 5
 
-It does under a third of the work of speedy.py, the easier one to read first, by four means:
+It does a quarter of the work of speedy.py, the easier one to read first, by four means:
 
 1. Muon, an optimizer that moves a layer's weights equally far in every direction.
 2. Every convolution starts as the identity, so the net learns from its first step.

@@ -3,8 +3,8 @@
     python speedy.py                          # finds CIFAR-10 in ./data, or fetches it
     python speedy.py --data FOLDER --runs 5
 
-This is the recipe of hlb-CIFAR10 v0.5.0 (tysam-code), which descends from David Page's
-cifar10-fast. It is ordinary SGD, for only 605 steps. Three things make those enough:
+This is the recipe of hlb-CIFAR10 v0.5.0 (tysam-code), run a little longer. It descends from David
+Page's cifar10-fast. It is ordinary SGD, for only 720 steps. Three things make those enough:
 
 1. The first layer whitens the pixels, so that every pattern in them is learnt equally fast.
 2. The learning rate makes one cycle, up to a high peak and down again.

@@ -24,7 +24,7 @@ class Published(NamedTuple):
 
 STOCK_EAGER = {"graphs": False, "fused": False, "winograd": False, "packing": False}
 PUBLISHED = {
-    "hlb-CIFAR10": Published(6.98, "speedy", STOCK_EAGER),
+    "hlb-CIFAR10": Published(6.98, "speedy", STOCK_EAGER | {"epochs": 12.6}),
     "airbench95": Published(
         10.4,
         "speedy",

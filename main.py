@@ -185,8 +185,8 @@ class SpeedyResNet(nn.Module):
         self.logit_scale = h["logit_scale"]
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = self.groups(self.stem(images)).flatten(2).mT  # (B, 9, 512): channels stay last
-        features = maps.max(1).values  # (B, 512): is each feature anywhere in the image?
+        maps = self.groups(self.stem(images)).permute(0, 2, 3, 1)  # (B, 3, 3, 512), as in memory
+        features = maps.flatten(1, 2).max(1).values  # (B, 512): is each feature there anywhere?
         return self.head(features) * self.logit_scale
 
     @torch.no_grad()

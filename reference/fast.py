@@ -188,7 +188,7 @@ class Net(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         with torch.autocast(DEVICE, torch.float16, enabled=HALF):  # the weights stay fp32
             maps = self.groups(F.gelu(self.whiten(images)))
-        maps = maps.flatten(2).mT  # (B, 9, 256): channels stay last
+        maps = maps.permute(0, 2, 3, 1).flatten(1, 2)  # (B, 9, 256), as it lies in memory
         features = maps.max(1).values  # (B, 256): is each feature anywhere in the image?
         return self.head(features.type_as(images)) / self.head.in_features  # a mean, not a sum
 

@@ -184,7 +184,7 @@ class Net(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         with torch.autocast(DEVICE, torch.float16, enabled=HALF):  # the weights stay fp32
             maps = self.body(images)
-        maps = maps.flatten(2).mT  # (B, 9, 512): channels stay last
+        maps = maps.permute(0, 2, 3, 1).flatten(1, 2)  # (B, 9, 512), as it lies in memory
         features = maps.max(1).values  # (B, 512): is each feature anywhere in the image?
         return self.head(features.type_as(images)) * hyp["logit_scale"]
 

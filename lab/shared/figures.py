@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lab.shared import common, timing
-from lab.shared.peers import STOCK_EAGER
+from lab.shared.peers import STOCK_EAGER, STOCK_KERNELS
 from speedy_cifar import BadInput, settings
 from speedy_cifar.messages import blame
 from speedy_cifar.runs.records import CIFAR10_HASH, read_results
@@ -38,7 +38,7 @@ def _command_of(run: dict[str, Any], figures: Figures) -> str | None:
     whole = run["data_hash"] == CIFAR10_HASH and not run["custom"] and not run.get("stopped")
     if not whole or run["device"] == "cpu":
         return None
-    tuned = run["hyp"] | {"fused": True, "winograd": True, "packing": True}
+    tuned = run["hyp"] | dict.fromkeys(STOCK_KERNELS, True)
     for row in figures["ours"]:
         if tuned == settings_of(row["command"]):
             unfused = "" if run["hyp"].get("fused") else " --no-fused"

@@ -22,7 +22,8 @@ class Published(NamedTuple):
     changes: Hyp  # those that give its steps their shapes; rates cost no time, so ours stay
 
 
-STOCK_EAGER = {"graphs": False, "fused": False, "winograd": False, "packing": False}
+STOCK_KERNELS = {"fused": False, "winograd": False, "packing": False}
+STOCK_EAGER = STOCK_KERNELS | {"graphs": False}
 PUBLISHED = {
     "hlb-CIFAR10": Published(6.98, "speedy", STOCK_EAGER | {"epochs": 12.6}),
     "airbench95": Published(
@@ -45,9 +46,7 @@ PUBLISHED = {
         1.83,
         "fast",
         {
-            "fused": False,
-            "winograd": False,
-            "packing": False,
+            **STOCK_KERNELS,
             "epochs": 284 / 32,  # 284 steps, 32 an epoch
             "sample_share": 1.0,
             "hard_examples": False,

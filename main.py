@@ -185,8 +185,8 @@ class SpeedyResNet(nn.Module):
         self.logit_scale = h["logit_scale"]
 
     def forward(self, images: Tensor) -> Tensor:
-        maps = self.groups(self.stem(images)).permute(0, 2, 3, 1)  # (B, 3, 3, 512), as in memory
-        features = maps.flatten(1, 2).max(1).values  # (B, 512): is each feature there anywhere?
+        maps = self.groups(self.stem(images)).permute(0, 2, 3, 1)  # (B, 3, 3, 512): channels last
+        features = maps.flatten(1, 2).max(1).values  # (B, 512): each feature's strongest match
         return self.head(features) * self.logit_scale
 
     @torch.no_grad()

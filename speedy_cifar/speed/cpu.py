@@ -86,7 +86,8 @@ class OnCpu(Mixin):
 
     def convolutions(self) -> contextlib.AbstractContextManager[Any]:
         """The mode adds Python to every operation, so a run that cannot gain goes without it."""
-        h, able = KEYS | self.h, self.device.type == "cpu" and self.batch_size >= FEWEST_IMAGES
+        h = KEYS | self.h
+        able = self.device.type == "cpu" and self.batch_size >= FEWEST_IMAGES
         if able and any(map(is_wide, self.net.parameters())):
             if h["winograd"] and self.dtype == Winograd.dtype:
                 return Winograd()

@@ -2,6 +2,7 @@ import json
 from itertools import groupby
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from lab import bench
@@ -33,6 +34,23 @@ def test_a_run_is_not_charged_for_the_one_timed_before_it(patch):
     patch("now", lambda device: len(steps) + len(list(groupby(steps))))
     totals = timing.time_steps({"first": run(2), "its equal": run(2), "small": run(1)}, rounds=4)
     assert totals["first"] == totals["its equal"] == [1] * 4
+
+
+@pytest.mark.parametrize("settle", [True, False])
+def test_no_round_pays_for_a_first_step(patch, settle):
+    steps = []  # each step's system and phase; it takes a second, or ten if it is the first such
+
+    class Run:
+        device = torch.device("cpu")
+
+        def epoch(self):
+            steps.append((self, self.step))
+            yield
+
+    patch("phases_of", lambda run: [[0], [1, 2]])
+    patch("now", lambda device: len(steps) + 9 * len(set(steps)))
+    totals = timing.time_steps({"ours": Run(), "theirs": Run()}, rounds=2, settle=settle)
+    assert totals == {"ours": [3, 3], "theirs": [3, 3]}
 
 
 def test_the_benchmark_runs_and_leaves_a_trace(tiny_file, tmp_path, capsys, monkeypatch, trained):

@@ -57,7 +57,7 @@ def race(
     }
     notes = [note for run in runs.values() if hasattr(run, "tuning") for note in run.tuning.notes]
     runs |= _peers(data, precision)
-    # A CPU's steps take seconds each, so untimed ones would double a wait of minutes.
+    # A CPU's steps take seconds each, so settling would double a wait of minutes.
     seconds = timing.time_steps(runs, rounds, settle=device.type != "cpu")
     return {
         "format": common.FORMAT,

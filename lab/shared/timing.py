@@ -39,10 +39,13 @@ def time_steps(runs: dict[Any, Any], rounds: int, settle: bool = True) -> dict[A
     """For each run and round, the seconds that all its steps would take at that round's pace.
 
     Every round visits every run, so that a machine that speeds up or slows down favours none.
-    With `settle`, an untimed step comes first: one that follows a step of another size can be
-    slower, and in a run few do.
+    With `settle`, an untimed step precedes each timed one: a step that follows one of another size
+    can be slower, and in a run few do.
     """
     timers = [(name, run, phase) for name, run in runs.items() for phase in phases_of(run)]
+    # The heap grows during an untimed round. Its page faults would count against the larger steps.
+    for _, run, phase in counted(timers, "Warming up"):
+        next(endless(run, phase))
     totals = {name: [0.0] * rounds for name in runs}
     for turn in counted(range(rounds), "Timing"):
         for name, run, phase in timers[:: -1 if turn % 2 else 1]:

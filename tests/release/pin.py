@@ -29,16 +29,16 @@ COLLECTION = [*WHERE, "--runs", "2", "--corrupt", "0.25", *SET]
 PRUNING = [*COLLECTION, "--pruned-runs", "2"]
 
 
-def write_set(path):
+def write_set(path, side=20, classes=3):
     """Pixels from arithmetic alone, so that no library's random numbers can change them."""
-    numbers = np.arange(60 * 20 * 20 * 3).reshape(60, 20, 20, 3)
-    x, y = (numbers**2 % 65537 % 256).astype(np.uint8), np.arange(60) % 3
+    numbers = np.arange(60 * side * side * 3).reshape(60, side, side, 3)
+    x, y = (numbers**2 % 65537 % 256).astype(np.uint8), np.arange(60) % classes
     np.savez(path, x_train=x[:48], y_train=y[:48], x_test=x[48:], y_test=y[48:])
 
 
 def store_everything():
     """Run each command that stores anything, in the current folder."""
-    from lab import collect, dynamics, gpu, prune, sweep
+    from lab import bench, collect, dynamics, gpu, prune, sweep
     from speedy_cifar.command import main
     from speedy_cifar.recipes.numbers import RECIPES
 
@@ -53,6 +53,8 @@ def store_everything():
     prune.prune(PRUNING)
     collect.collect(COLLECTION)
     gpu.gpu([*WHERE, *SET, "--only", "fast eager", "--runs", "1"])
+    write_set("peers.npz", side=32, classes=10)
+    bench.bench([*WHERE, *SET, "--data", "peers.npz", "--peers", "--rounds", "1"])
     with contextlib.closing(sqlite3.connect("study.db")) as study:
         Path("study.sql").write_text("\n".join(study.iterdump()) + "\n")  # a tenth of the size
 
@@ -63,7 +65,8 @@ def pin(checkout, out):
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
         store_everything()
         scratch = shutil.ignore_patterns(".*", "*.lock", "*.db")
-        Path("set.npz").unlink()  # the tests write it again
+        for name in ("set.npz", "peers.npz"):
+            Path(name).unlink()  # the tests write them again
         shutil.copytree(".", out, ignore=scratch, dirs_exist_ok=True)
 
 

@@ -15,7 +15,7 @@ run: .venv/run.stamp
 test: export OMP_NUM_THREADS = 1
 test: export GLIBC_TUNABLES = glibc.malloc.trim_threshold=2000000000:glibc.malloc.mmap_max=0:glibc.malloc.hugetlb=1
 test: .venv/dev.stamp
-	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m "not slow and not stock" $(ARGS)
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -13,15 +13,16 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common, cost, peers, race, timing
+from lab.shared.stepper import Stepper
 from speedy_cifar import load_data, settings
 from speedy_cifar.command import Parser
 from speedy_cifar.data.sets import Data
-from speedy_cifar.messages import escaped, say
-from speedy_cifar.recipes.numbers import RECIPES
-from speedy_cifar.runs.battery import check_writable
+from speedy_cifar.messages import escaped, say, show
+from speedy_cifar.presets import RECIPES, Hyp
 from speedy_cifar.runs.device import choose_device, prepare
 from speedy_cifar.runs.records import append_result
-from speedy_cifar.scripts import Hyp, script_of
+from speedy_cifar.runs.series import check_writable
+from speedy_cifar.scripts import script_for
 
 Paths = dict[tuple[str, str], tuple[Hyp, Any]]  # by recipe and name: its settings and its script
 
@@ -29,7 +30,7 @@ Paths = dict[tuple[str, str], tuple[Hyp, Any]]  # by recipe and name: its settin
 def print_counts(paths: Paths) -> None:
     rows = [["recipe", "path", "steps", "GFLOP", "operations", "launches", "GB moved", "live GiB"]]
     for name, (h, script) in paths.items():
-        c = cost.count(h, script=script)
+        c = cost.count(script, h)
         step = c["flops"] / 1e9, c["operations"], c["launches"]
         memory = f"{c['bytes'] / c['steps'] / 1e9:.2f}", f"{c['peak'] / 2**30:.2f}"
         rows.append([*name, str(c["steps"]), *(f"{n / c['steps']:.0f}" for n in step), *memory])
@@ -80,7 +81,7 @@ def race_peers(args: argparse.Namespace, changes: Hyp) -> None:
     line = race.race(data, device, precision, args.recipes, changes, args.rounds, args.compile)
     print(race.as_text(line))
     append_result(path, line)
-    print(f"Saved in {path}")
+    show(f"Saved in {path}")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -92,7 +93,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--runs", type=common.at_least(0), help="whole runs of each; by default 5 on CUDA, else 0")
     traces = "also give the time by operation, and write traces"
     add("--profile", type=Path, nargs="?", const=Path("runs/profile"), metavar="DIR", help=traces)
-    add("--against", type=Path, metavar="FILE", help="only compare with another version of main.py")
+    add(
+        "--against",
+        type=Path,
+        metavar="FILE",
+        help="only compare with another version of main.py or fast.py",
+    )
     add("--peers", action="store_true", help="only compare with airbench and the record")
     add("--out", type=Path, metavar="DIR", help="for the figures of --peers (runs/bench)")
     args = parser.parse_args(argv)
@@ -101,7 +107,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if args.out and not args.peers:
         parser.error("--out needs --peers")
     args.out = args.out or Path("runs/bench")
-    args.recipes = args.recipes or (race.RECIPES if args.peers else timing.USUAL_RECIPES)
+    usual = race.RECIPES if args.peers else timing.USUAL_RECIPES
+    named = dict(map(common.split_pair, args.set)).get("recipe")
+    if named or (args.against and not args.recipes):
+        args.recipes = [script_for(named, args.against)[0]]
+    args.recipes = args.recipes or usual
     if args.rounds is None:
         args.rounds = race.ROUNDS if args.peers else 5
     return args
@@ -109,17 +119,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def bench(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    changes = common.parse_settings(args.set)
-    if "recipe" in changes:
-        args.recipes = [changes.pop("recipe")]
+    changes = common.shared_settings(args.set, args.recipes)
     if args.peers:
         return race_peers(args, changes)
     device, precision = choose_device(args.device, args.precision)
     other: Any = ("plain", peers.STOCK_EAGER, None)
     if args.against:
-        other = (args.against.name, {}, script_of(args.against))
+        other = (args.against.name, {}, args.against)
     paths: Paths = {
-        (recipe, name): (settings(recipe, script, **changes | switches), script)
+        (recipe, name): (
+            settings(recipe, script, **changes | switches),
+            script_for(recipe, script)[1],
+        )
         for recipe in args.recipes
         for name, switches, script in (other, ("tuned", {}, None))
     }
@@ -130,11 +141,11 @@ def bench(argv: Sequence[str] | None = None) -> None:
     print(f"\n{escaped(data.name)} | {prepare(device)} | {precision} | torch {torch.__version__}")
     if args.compile:
         paths |= {(recipe, "compiled"): paths[recipe, "tuned"] for recipe in args.recipes}
-    on_device, runs = data.to(device), {}
+    on_device, runs = timing.on_device(data, device), {}
     for name, (h, script) in paths.items():
-        runs[name] = timing.ready(on_device, h, precision, name[1] == "compiled", script)
+        runs[name] = Stepper(script, on_device, h, precision, name[1] == "compiled")
         if name[1] == "compiled":
-            print(f"Compiling {name[0]} took {runs[name].tuning.compile_seconds:.1f} s.")
+            show(f"Compiling {name[0]} took {runs[name].loop.tuning.compile_seconds:.1f} s.")
     print_times(runs, args.rounds)
     for (recipe, path), run in runs.items():
         if args.profile and path != other[0]:

@@ -15,39 +15,39 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common, cost
 from speedy_cifar.command import Parser
-from speedy_cifar.recipes.numbers import RECIPES
-from speedy_cifar.recipes.phases import phases_of
-from speedy_cifar.recipes.settings import settings
-from speedy_cifar.scripts import Hyp
+from speedy_cifar.hyperparameters import settings
+from speedy_cifar.presets import RECIPES
+from speedy_cifar.scripts import script_for
 from speedy_cifar.speed.launch import jitted
 
 
-def launches_of(h: Hyp) -> list[tuple[Any, ...]]:
-    """Each kernel and its arguments, in a step of each phase and in evaluation."""
-    with cost.meta_run(h | {"graphs": False}, cost.Meter(), on_launch=(seen := mock.Mock())) as run:
-        for steps in phases_of(run):
-            run.step = steps[0]
-            next(run.epoch())
-        run.predict(run.data.test_images[: h["batch_size"]])
+def launches_of(recipe: str, **changes: Any) -> list[tuple[Any, ...]]:
+    """Each kernel and its arguments, in a step of each phase."""
+    script, h = script_for(recipe)[1], settings(recipe, **changes, graphs=False)
+    with cost.meta_run(script, h, cost.Meter(), on_launch=(seen := mock.Mock())) as run:
+        for steps in run.phases.values():
+            run.take(steps[0])
     return [call.args for call in seen.call_args_list]
 
 
 @contextlib.contextmanager
-def _card(architecture: int) -> Iterator[None]:
+def _card(architecture: int | str) -> Iterator[None]:
     """Enough of a driver for Triton to choose and build kernels just as it would to launch them."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime import driver
 
+    maker = "hip" if isinstance(architecture, str) else "cuda"  # AMD's have names, as gfx90a
+    lanes = 64 if str(architecture).startswith("gfx9") else 32
     pretend = SimpleNamespace(
         get_current_device=lambda: architecture,  # Triton keeps each device's builds apart
         get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        get_current_target=lambda: GPUTarget(maker, architecture, lanes),
     )
     with mock.patch.object(driver, "_active", pretend):
         yield
 
 
-def build(launches: list[tuple[Any, ...]], architecture: int) -> dict[str, Any]:
+def build(launches: list[tuple[Any, ...]], architecture: int | str) -> dict[str, Any]:
     """The distinct builds that they need, by hash."""
     with _card(architecture):
         built = [jitted(k).warmup(*arguments, grid=(1,)) for k, *arguments in launches]
@@ -61,7 +61,7 @@ def builds(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     rows = [["recipe", "builds", "first s", "cached s"]]
     for recipe in args.recipes:
-        launches, laps = launches_of(settings(recipe)), []
+        launches, laps = launches_of(recipe), []
         with tempfile.TemporaryDirectory() as cache:
             for _ in range(2):
                 jitted.cache_clear()  # so that only the disk remembers

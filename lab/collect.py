@@ -13,6 +13,7 @@ from lab.shared import common
 from lab.shared.exports import as_csv
 from speedy_cifar.command import Parser
 from speedy_cifar.data.arrays import rescaled
+from speedy_cifar.messages import show
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.records import digest
 
@@ -86,9 +87,9 @@ def collect(argv: Sequence[str] | None = None) -> None:
     count = write_suspects(suspects, collection, scores)
     write_arrays(table, ids=collection.train_ids, **scores)
     path = common.save_answer(args.out, "collect", collection.name, answer)
-    print(collection.setting, tables.collection(answer), sep="\n")
-    print(f"Saved as {path}; every image's scores are in {table}")
-    print(f"{count:,} labels are suspect: {suspects}")
+    show(collection.setting, tables.collection(answer))
+    show(f"Saved as {path}; every image's scores are in {table}")
+    show(f"{count:,} labels are suspect: {suspects}")
 
 
 if __name__ == "__main__":

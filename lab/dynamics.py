@@ -12,14 +12,13 @@ from torch import Tensor, nn
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common
+from lab.shared.common import whitening_filters
 from speedy_cifar import identify, load_data, settings, train
 from speedy_cifar.command import Parser
-from speedy_cifar.messages import say
-from speedy_cifar.recipes.settings import refuse_idle
-from speedy_cifar.recipes.start import stems_of
-from speedy_cifar.runs.pieces import Watched
+from speedy_cifar.hyperparameters import describe, refuse_idle
+from speedy_cifar.messages import say, show
+from speedy_cifar.runs.callback import Run
 from speedy_cifar.runs.records import append_result, digest, identity
-from speedy_cifar.runs.train import describe
 
 MOST_CLASSES = 2000  # of a confusion matrix, which grows as their square
 
@@ -50,21 +49,23 @@ class Dynamics:
         self.samples: list[dict[str, Any]] = []
         self.before: dict[str, Tensor] = {}
 
-    def due(self, run: Watched, step: int) -> bool:
+    def due(self, run: Run, step: int) -> bool:
         """Just before a blend: after one, the net is the EMA and the update is the blend's pull."""
         every = run.h["ema_every"]
         return (step + 1) % (every * max(1, round(run.steps / self.count / every))) == 0
 
     @torch.no_grad()
-    def __call__(self, run: Watched) -> None:
-        weights = {name: p for name, p in run.net.named_parameters() if p.ndim > 1}
+    def __call__(self, run: Run) -> None:
+        weights = {
+            name: p for name, p in run.net.named_parameters() if p.ndim > 1 and p.requires_grad
+        }
         if self.before:
             when = {"step": run.step, "epoch": run.step / run.per_epoch}
             self.samples.append(when | self.of_weights(run, weights) | self.of_features(run))
         due = self.due(run, run.step + 1) and run.step < run.steps
         self.before = {name: p.clone() for name, p in weights.items()} if due else {}
 
-    def of_weights(self, run: Watched, weights: dict[str, Any]) -> dict[str, Any]:
+    def of_weights(self, run: Run, weights: dict[str, Any]) -> dict[str, Any]:
         def distance(others: dict[str, Tensor]) -> dict[str, float]:
             shared = (name for name in weights if name in others)
             return {n: float((weights[n] - others[n]).norm() / weights[n].norm()) for n in shared}
@@ -74,17 +75,18 @@ class Dynamics:
             "weight_norm": {name: float(p.norm()) for name, p in weights.items()},
             "gradient_norm": {name: float(grad.norm()) for name, grad in grads.items()},
             "update_ratio": distance(self.before),
-            "ema_distance": distance(run.average),
+            "ema_distance": distance(run.ema.average),
         }
 
-    def of_features(self, run: Watched) -> dict[str, Any]:
-        net, found = copy.deepcopy(run.net).eval(), dict[str, Tensor]()
+    def of_features(self, run: Run) -> dict[str, Any]:
+        net: Any = copy.deepcopy(run.net).eval()
+        found: dict[str, Tensor] = {}
         norms = {n: m for n, m in net.named_modules() if isinstance(m, nn.BatchNorm2d)}
         convs = {n: m for n, m in net.named_modules() if isinstance(m, nn.Conv2d)}
         layers: dict[str, nn.Module] = dict(norms or convs)
         groups = dict(net.named_children())
-        if hasattr(net, "stem") and hasattr(net, "groups"):
-            groups = {"stem": net.stem} | {f"groups.{i}": g for i, g in enumerate(net.groups)}
+        if hasattr(net, "whiten") and hasattr(net, "groups"):
+            groups = {"whiten": net.whiten} | {f"groups.{i}": g for i, g in enumerate(net.groups)}
         for name, module in (layers | groups).items():
 
             def keep(_module: nn.Module, _inputs: Any, output: Any, name: str = name) -> None:
@@ -94,7 +96,7 @@ class Dynamics:
             module.register_forward_hook(keep)
         stride = max(1, len(run.data.train_labels) // self.probe)
         images, labels = (tensor[::stride][: self.probe] for tensor in run.data[:2])
-        run.forward(net, run.normalise(images))
+        run.script.logits_of(net, images, run.h)
         # A layer's features are what its activation lets through: (images x positions, channels).
         active = {n: found[n].relu().movedim(1, -1).flatten(0, 2) for n in layers if n in found}
         pooled = {n: found[n].amax((2, 3)) for n in groups if n in found}
@@ -134,12 +136,12 @@ def record_run(argv: Sequence[str] | None = None) -> None:
         "samples": dynamics.samples,
         "classes": data.classes,
         "confusion": confusion(labels, record, len(data.classes)),
-        "filters": stems_of(net)[0].filters.tolist(),
+        "filters": whitening_filters(net.state_dict()),
     }
     run = identity(record["source_hash"], images.id, record["hyp"], record["precision"], args.seed)
     name = digest([run, record["device"], args.compile])[:8]
     common.write_json(path := args.out / f"dynamics-{name}.json", "dynamics", content)
-    print(f"Saved as {path}")
+    show(f"Saved as {path}")
 
 
 if __name__ == "__main__":

@@ -22,16 +22,17 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common, cost, peers, race, timing
+from lab.shared.stepper import Stepper
 from speedy_cifar import BadInput, load_data, settings
 from speedy_cifar.command import Parser
 from speedy_cifar.data.arrays import make_data
 from speedy_cifar.data.sets import Data
 from speedy_cifar.messages import escaped, say
-from speedy_cifar.recipes.numbers import RECIPES
-from speedy_cifar.runs.battery import check_writable
+from speedy_cifar.presets import RECIPES, Hyp
 from speedy_cifar.runs.device import PRECISIONS, choose_device, prepare
 from speedy_cifar.runs.records import append_result, read_results
-from speedy_cifar.scripts import Hyp
+from speedy_cifar.runs.series import check_writable
+from speedy_cifar.scripts import script_for
 
 _TESTS = Path(__file__).resolve().parents[1] / "tests/test_cuda.py"
 _MODES: dict[str, Hyp] = {
@@ -86,8 +87,25 @@ def _tests(job: _Job) -> None:
 
 def _whole_runs(recipe: str, options: Hyp, job: _Job, runs: int) -> None:
     how: Any = {"device": job.args.device, "precision": job.args.precision}
-    how |= common.parse_settings(job.args.set) | options
+    how |= common.shared_settings(job.args.set, [recipe]) | options
     job.race(functools.partial(timing.whole_run, job.data(), recipe, **how), runs)
+
+
+def _alone(recipe: str, job: _Job) -> None:
+    """The script's own `speedrun`, with nothing of the package's in it."""
+    args, (_, script) = job.args, script_for(recipe)
+    device, precision = choose_device(args.device, args.precision)
+    name, data = prepare(device), timing.on_device(job.data(), device)
+    h = settings(recipe, **common.shared_settings(args.set, [recipe]))
+
+    def racer(seed: int) -> dict[str, Any]:
+        with script.set_to(h | {"precision": precision, "eval_every": 0}):
+            result = script.speedrun(data, seed)
+        figures = dict(seed=seed, accuracy=result.accuracy, eval_seconds=result.eval_seconds)
+        figures |= dict(train_seconds=result.history[-1]["train_seconds"])
+        return figures | dict(recipe=recipe, device=name, precision=precision)
+
+    job.race(racer)
 
 
 def _airbench(job: _Job) -> None:
@@ -96,7 +114,9 @@ def _airbench(job: _Job) -> None:
 
 def _peers(recipes: list[str], job: _Job) -> None:
     device, precision = choose_device(job.args.device, job.args.precision)
-    line = race.race(job.data(), device, precision, recipes, common.parse_settings(job.args.set))
+    line = race.race(
+        job.data(), device, precision, recipes, common.shared_settings(job.args.set, recipes)
+    )
     print(race.as_text(line))
     job.save(line)
 
@@ -107,8 +127,8 @@ def _profile(job: _Job) -> None:
     device, precision = choose_device(args.device, args.precision)
     prepare(device)
     for recipe in args.recipes:
-        h = settings(recipe, **common.parse_settings(args.set) | _MODES["eager"])
-        run = timing.ready(job.data().to(device), h, precision)
+        h = settings(recipe, **common.shared_settings(args.set, [recipe]) | _MODES["eager"])
+        run = Stepper(script_for(recipe)[1], timing.on_device(job.data(), device), h, precision)
         table = args.out / f"profile-{recipe}.txt"
         with table.open("w", encoding="utf-8") as file, contextlib.redirect_stdout(file):
             timing.profile(run, table.with_suffix(".json"))
@@ -117,7 +137,7 @@ def _profile(job: _Job) -> None:
 
 @functools.cache
 def _cost_of(recipe: str) -> Any:
-    return cost.count(settings(recipe))
+    return cost.count(script_for(recipe)[1], settings(recipe))
 
 
 def _runs_part(name: str, recipe: str, options: Hyp, runs: int, more: float = 0) -> _Part:
@@ -145,6 +165,9 @@ def _parts(recipes: list[str], runs: int) -> list[_Part]:
     parts += [_Part("tests", 180, _tests), _peers_part([first, *others])]
     for recipe in recipes:
         parts += [_runs_part(mode, recipe, options, runs) for mode, options in _MODES.items()]
+        parts += [
+            parts[-1]._replace(name=f"{recipe} alone", work=functools.partial(_alone, recipe))
+        ]
     if importlib.util.find_spec("airbench"):
         parts += [_Part("airbench94", _TO_START + 15 * runs, _airbench)]
     else:
@@ -215,7 +238,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--seconds", type=common.at_least(1), default=550, help="for all the parts together")
     add("--out", type=Path, default=Path("runs/gpu"), metavar="DIR")
     args = parser.parse_args(argv)
-    if "recipe" in common.parse_settings(args.set):
+    if "recipe" in dict(map(common.split_pair, args.set)):
         parser.error("choose recipes with --recipes")
     return args
 

@@ -9,6 +9,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common
 from speedy_cifar.command import Parser
+from speedy_cifar.messages import show
 from speedy_cifar.runs.records import digest
 
 with common.lab_extra():
@@ -61,8 +62,8 @@ def prune(argv: Sequence[str] | None = None) -> None:
     }
     path = common.save_answer(args.out, "prune", answer["question"][:8], answer)
     rows, conclusion = tables.prune(answer)
-    print(collection.setting, common.as_text(rows), conclusion, sep="\n")
-    print(f"Saved as {path}")
+    show(collection.setting, common.as_text(rows), conclusion)
+    show(f"Saved as {path}")
 
 
 if __name__ == "__main__":

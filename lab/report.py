@@ -1,13 +1,13 @@
 """Write DIR/report.html about whatever DIR holds, and its figures and tables into DIR/report/."""
 
 import base64
+import html
 import io
 import json
 import re
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
-from html import escape
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,14 +15,12 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common
 from lab.shared.exports import as_csv, as_latex
-from speedy_cifar import BadInput, summary
+from speedy_cifar import BadInput, migrations, summary
 from speedy_cifar.command import Parser
-from speedy_cifar.messages import Refusal, blame, say
-from speedy_cifar.recipes.numbers import RECIPES
-from speedy_cifar.recipes.settings import defaults, stored_settings
+from speedy_cifar.hyperparameters import describe, settings
+from speedy_cifar.messages import Refusal, blame, escaped, say, show
 from speedy_cifar.runs.checkpoints import read_checkpoint, write_whole
 from speedy_cifar.runs.records import digest, read_results, target
-from speedy_cifar.runs.train import describe
 
 with common.lab_extra():
     import matplotlib
@@ -55,6 +53,11 @@ th, td { text-align: left; padding: 3px 12px 3px 0; border-bottom: 1px solid #ee
 </style>"""
 
 
+def escape(text: str) -> str:
+    """A name stays text on the page, and its control characters do not reach a terminal by it."""
+    return html.escape("\n".join(map(escaped, text.split("\n"))))
+
+
 class Part(NamedTuple):
     html: str = ""
     files: dict[str, bytes] = {}  # the same for a paper, by the ends of their names
@@ -67,8 +70,8 @@ def picture(question: str, figure: Figure | None) -> Part:
     figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
     name, caption = "-".join(re.findall(r"\w+", question.lower())), escape(question)
-    html = f'<figcaption>{caption}</figcaption><img alt="{caption}" src="{source}">'
-    return Part(f"<figure>{html}</figure>", {f"-{name}.pdf": pdf.getvalue()})
+    inside = f'<figcaption>{caption}</figcaption><img alt="{caption}" src="{source}">'
+    return Part(f"<figure>{inside}</figure>", {f"-{name}.pdf": pdf.getvalue()})
 
 
 def table(rows: list[list[str]], below: str = "") -> Part:
@@ -76,8 +79,8 @@ def table(rows: list[list[str]], below: str = "") -> Part:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
 
     body = line(rows[0], "th") + "".join(line(row, "td") for row in rows[1:])
-    html = f'<div><div class="table"><table>{body}</table></div>{below}</div>'
-    return Part(html, {".csv": as_csv(rows), ".tex": as_latex(rows)})
+    whole = f'<div><div class="table"><table>{body}</table></div>{below}</div>'
+    return Part(whole, {".csv": as_csv(rows), ".tex": as_latex(rows)})
 
 
 def section(title: str, text: str, *parts: Part) -> Part:
@@ -88,9 +91,7 @@ def section(title: str, text: str, *parts: Part) -> Part:
 
 def setting_of(record: dict[str, Any]) -> str:
     recipe = record.get("recipe", "speedy")
-    usual = defaults() | RECIPES.get(recipe, {})
-    stored = record.get("hyp", usual)
-    h = stored_settings(stored) | stored  # None stays None: that setting was not used
+    usual, h = settings(migrations.recipe_of(record)), migrations.settings_of(record)
     changed = {key: value for key, value in h.items() if value not in (usual.get(key), None)}
     what = [record.get("data"), recipe, describe(changed), record.get("precision")]
     own = [f"{piece}={name}" for piece, name in record.get("own", {}).items()]
@@ -103,7 +104,7 @@ def setting_of(record: dict[str, Any]) -> str:
 
 def circumstances(record: dict[str, Any]) -> dict[str, str]:
     """All else that must be equal for runs to be pooled, in words."""
-    exact = stored_settings(record.get("hyp", {}))  # `setting_of` rounds its numbers
+    exact = record["hyp"]  # `setting_of` rounds its numbers
     return {
         "images": "x".join(map(str, record.get("image_shape", ()))),
         "data": digest([record.get("data_hash"), record.get("classes")])[:8],
@@ -128,9 +129,18 @@ def pooled(records: list[dict[str, Any]]) -> plots.Groups:
     return {name: list(by_seed.values()) for name, by_seed in groups.items()}
 
 
+def curves(groups: plots.Groups) -> list[Part]:
+    accuracy = plots.learning_curves(groups, "accuracy_no_tta", "accuracy without TTA (%)", 100)
+    loss = plots.learning_curves(groups, "train_loss", "smoothed training loss")
+    return [
+        picture("How fast does accuracy rise?", accuracy),
+        picture("Is the loss still falling?", loss),
+    ]
+
+
 def runs_section(records: list[dict[str, Any]]) -> Part:
     by_setting = pooled(records)
-    text = "Lines are means over the seeds; bands reach from the lowest run to the highest."
+    text = "Lines are means over the seeds; bands are their 95% intervals."
     if repeats := len(records) - sum(map(len, by_setting.values())):
         text += f" A seed that was run again counts once, by its last run; {repeats} left out."
     if len({record.get("source_hash") for record in records}) > 1:
@@ -141,8 +151,6 @@ def runs_section(records: list[dict[str, Any]]) -> Part:
         groups[f"#{number}"] = runs
         verdict = summary(scores, target(runs[0])) if scores[1:] else f"1 run: {scores[0]:.2%}"
         rows.append([f"#{number}", setting, verdict])
-    accuracy = plots.learning_curves(groups, "accuracy_no_tta", "accuracy without TTA (%)", 100)
-    loss = plots.learning_curves(groups, "train_loss", "smoothed training loss")
     aims = " or ".join(f"{aim:.0%}" for aim in plots.targets(groups))
     question = f"Do the runs pass {aims}?" if aims else "How far apart are the runs?"
     return section(
@@ -150,20 +158,18 @@ def runs_section(records: list[dict[str, Any]]) -> Part:
         text,
         table(rows),
         picture(question, plots.accuracies(groups)),
-        picture("How fast does accuracy rise?", accuracy),
-        picture("Is the loss still falling?", loss),
+        *curves(groups),
     )
 
 
 def filters_picture(weights: Any) -> Part:
-    return picture("Which patterns does the whitening amplify?", plots.filters(weights))
+    return picture("Which patterns does the whitening amplify?", weights and plots.filters(weights))
 
 
 def file_section(path: Path) -> Part:
     if path.suffix == ".pt":
         weights = read_checkpoint(path)["weights"]
-        stems = [tensor for name, tensor in weights.items() if name.endswith("stem.filters")]
-        return section("Checkpoint", path.name, *(filters_picture(s.tolist()) for s in stems[:1]))
+        return section("Checkpoint", path.name, filters_picture(common.whitening_filters(weights)))
     answer = json.loads(path.read_bytes())
     if answer["format"] > common.FORMAT:
         raise Refusal("it is in a newer format; update speedy-cifar")
@@ -187,7 +193,15 @@ def file_section(path: Path) -> Part:
     rows, conclusion = tables.TABLES[kind](answer)
     words = table(rows, below=f"<strong>{escape(conclusion)}</strong>{notes}")
     plot = picture(QUESTIONS[kind], getattr(plots, kind)(answer))
-    return section(kind.capitalize(), answer["setting"], plot, words)
+    more = [
+        picture(f"How does accuracy depend on {key}?", plots.sensitivity(answer, key))
+        for key in answer.get("space", ())
+    ]
+    if kind == "compare":
+        histories = {tables.name_of(side): side.get("histories", ()) for side in answer["sides"]}
+        more = curves({name: [{"history": h} for h in its] for name, its in histories.items()})
+    title = kind.capitalize() + (f": {answer['name']}" if answer.get("name") else "")
+    return section(title, answer["setting"], plot, words, *more)
 
 
 def sections(folder: Path) -> Iterator[tuple[str, Part]]:
@@ -223,7 +237,7 @@ def report(argv: Sequence[str] | None = None) -> None:
     for name, part in parts:
         for ending, content in part.files.items():
             write_whole(folder / "report" / (name + ending), content)
-    print(f"Wrote {folder / 'report.html'}, and its figures and tables into {folder / 'report'}")
+    show(f"Wrote {folder / 'report.html'}, and its figures and tables into {folder / 'report'}")
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from lab.shared import common, cost, figures
 from speedy_cifar.command import Parser
 from speedy_cifar.messages import blame
 from speedy_cifar.runs.checkpoints import write_whole
+from speedy_cifar.scripts import script_for
 
 with common.lab_extra():
     import matplotlib
@@ -62,7 +63,7 @@ def numbers(cell: str) -> list[float]:
 
 
 def estimate_of(command: str) -> float:
-    return cost.estimate(figures.settings_of(command))
+    return cost.estimate(script_for(command.split()[0])[1], figures.settings_of(command))
 
 
 def _by_source(page: str) -> Iterator[tuple[str, Standing]]:

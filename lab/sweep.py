@@ -1,22 +1,23 @@
 """Answers that allow for noise: compare, ablate, exchange and search. See docs/lab.md."""
 
 import argparse
-import itertools
+import math
 import sys
 from collections.abc import Sequence
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from lab.shared import common
+from lab.shared.arms import parse_arms, winner_named, words_of_arms
 from speedy_cifar import BadInput, Diverged
 from speedy_cifar.command import Parser
-from speedy_cifar.messages import escaped
-from speedy_cifar.recipes.numbers import TARGETS
+from speedy_cifar.hyperparameters import describe
+from speedy_cifar.messages import escaped, show
+from speedy_cifar.presets import RECIPES, Hyp
 from speedy_cifar.runs.records import digest
-from speedy_cifar.runs.train import describe
-from speedy_cifar.scripts import Hyp
 
 with common.lab_extra():
     from lab.shared import stats, tables
@@ -42,15 +43,20 @@ TRICKS: dict[str, Hyp] = {  # how each is switched off; the first key tells whet
     "hard-examples": {"hard_examples": False},
     "smoothing": {"label_smoothing": 0.0},
     "warm-up": {"warmup": 0.0},
-    "muon": {"muon": False, "unit_head": False},
-    "ema": {"ema_epochs": 0.0},
+    "muon": {"muon": False},
+    "ema": {"ema_from": 1.0},
     "tta": {"tta": 1},
 }
 
 
-def by_seed(a: dict[str, Any], b: dict[str, Any], arms: int = 1) -> dict[str, Any]:
+_AFTER_ANY_SEARCH = 3_000_000  # a search's trials, finalists and winner have the seeds below this
+
+
+def by_seed(a: dict[str, Any], b: dict[str, Any], arms: int = 1, score: str = "accuracy") -> Any:
     if a["diverged"] or b["diverged"]:
         return {"verdict": f"not compared: {a['diverged'] + b['diverged']} runs diverged"}
+    if score == "loss":  # its gap is a fall, so that more is better here too
+        return stats.paired(b["losses"], a["losses"], arms, limit=math.inf)
     return stats.paired(a["accuracies"], b["accuracies"], arms)
 
 
@@ -59,41 +65,34 @@ def measure(runner: Runner, args: argparse.Namespace, arms: list[Hyp]) -> list[A
     return [{"settings": s, **outcome(records)} for s, records in zip(arms, runs, strict=True)]
 
 
-def parse_side(words: list[str], shared: Any = None) -> Hyp:
-    """KEY=VALUE pairs, and at most one FILE.py: an edited copy, whose keys they then are."""
-    files = [word for word in words if word.endswith(".py")]
-    if len(files) > 1:
-        raise BadInput(f"one setting has one script; to compare it, give --arm {files[1]}")
-    if not files:
-        return common.parse_settings(words, shared)
-    path = files[0].removeprefix("script=")
-    words = [word for word in words if word != files[0]]
-    return {"script": path} | common.parse_settings(words, path)
-
-
-def arms_of(args: argparse.Namespace) -> list[list[str]]:
-    return [args.a, *[args.b] * bool(args.b), *args.arm]
-
-
 def compare(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
-    first, *others = arms = [parse_side(arm, runner.arm({})[0]) for arm in arms_of(args)]
+    first, *others = arms = args.arms
+    winners = [winner_named(words) for words in words_of_arms(args)]
+    if any(winners):  # they were chosen by their luck on the search's seeds
+        args.seed += 2 * args.seed + _AFTER_ANY_SEARCH
+    names = args.names or [name and Path(name).stem for name in winners]
+    runner.names = {digest(arm): name for arm, name in zip(arms, names, strict=True) if name}
     runner.refuse_idle(arms)
-    for side in arms:
-        runner.refuse_lost_edits(side)
-        if runner.scored_images(side) != runner.scored_images(first):
+    for arm in arms:
+        runner.refuse_lost_edits(arm)
+        if runner.scored_images(arm) != runner.scored_images(first):
             way_out = "give validation to both, with --set"
-            if runner.arm(side)[2] != runner.arm(first)[2]:
+            if runner.arm(arm).data_id != runner.arm(first).data_id:
                 way_out = "a script reads the set otherwise, so change only what a run does with it"
             raise BadInput(f"the two sides would be scored on different images; {way_out}")
-    for a, b in itertools.combinations(arms, 2):
+    pairs = [(a, b, f"'{runner.name(a)}' and '{runner.name(b)}'") for a, b in combinations(arms, 2)]
+    for a, b, both in pairs:
         if runner.key(a, 0) == runner.key(b, 0):
-            problem = (
-                f"the arms '{describe(a)}' and '{describe(b)}' have the same code and settings"
-            )
-            raise BadInput(f"{problem}; change one, or leave it out")
+            raise BadInput(f"the arms {both} have the same code and settings; change one")
+    for a, b, both in pairs:
+        if runner.have_same_outcome(a, b):
+            problem = f"the arms {both} train the very same weights, so the change has no effect"
+            raise BadInput(f"{problem}; check that the script reads it")
     sides = measure(runner, args, arms)
-    pairs = [by_seed(sides[0], side, len(others)) for side in sides[1:]]
-    return {"sides": sides, "paired": pairs, **pairs[0]}
+    for side in sides:
+        side["name"] = runner.name(side["settings"])
+    results = [by_seed(sides[0], side, len(others), args.score) for side in sides[1:]]
+    return {"sides": sides, "score": args.score, "paired": results, **results[0]}
 
 
 def ablate(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
@@ -104,11 +103,11 @@ def ablate(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     if idle := [name for name in args.tricks or () if name not in on]:
         raise BadInput(f"{idle[0]} is not a trick in use; choose from {', '.join(on)}")
     names = args.tricks or on
-    # The learning rate and the head that go with Muon would wreck SGD, so speedy's come back.
-    for_sgd = {key: runner.arm({})[0].hyp[key] for key in ("lr", "loss_scale", "logit_scale")}
-    arms = [TRICKS[name] | (for_sgd if name == "muon" else {}) for name in names]
-    base, *rest = measure(runner, args, [{}, *arms])
+    base, *rest = measure(runner, args, [{}, *(TRICKS[name] for name in names)])
     pairs = [by_seed(off, base) for off in rest]
+    for off, pair in zip(rest, pairs, strict=True):
+        if runner.have_same_outcome({}, off["settings"]):
+            pair |= {"low": 0.0, "high": 0.0, "verdict": "the very same: the trick has no effect"}
     rows = [{"trick": n, **off, **pair} for n, off, pair in zip(names, rest, pairs, strict=True)]
     return {"base": base, "tricks": rows, "paired": pairs}
 
@@ -140,25 +139,36 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     def command(function: Any, text: str) -> Any:
         sub = commands.add_parser(function.__name__, help=text, description=text)
         common.add_run_options(sub, scripts=True)
-        sub.set_defaults(function=function, a=[], b=[], arm=[], space=[])
+        sub.set_defaults(function=function, a=[], b=[], arm=[], space=[], names=None)
         sub.add_argument("--runs", type=runs, default=5, help="seeds a setting")
+        every = "epochs between scores, for the learning curves; by default, none"
+        sub.add_argument(
+            "--eval-every", type=common.at_least(0), default=0, metavar="N", help=every
+        )
+        if function in (compare, search):
+            smoother = "what decides: the accuracy, or the loss at its best temperature"
+            sub.add_argument(
+                "--score", choices=["accuracy", "loss"], default="accuracy", help=smoother
+            )
         common.add_study_options(sub)
         return sub.add_argument
 
     add = command(compare, "Are the other settings better than the first?")
-    side = "KEY=VALUE|FILE.py"  # the file is an edited copy of main.py
+    side = "KEY=VALUE|FILE.py|winner=NAME"  # an edited script, or the winner of a search
     add("--a", **common.ADDS_UP, metavar=side, help="the first; by default, as --set")
     add("--b", **common.ADDS_UP, metavar=side, help="the second")
     add("--arm", nargs="+", action="append", metavar=side, help="one more; give it for each")
+    add("--names", nargs="+", metavar="NAME", help="one for each arm, for the tables and figures")
     add = command(ablate, "What is each trick worth?")
     add("--tricks", nargs="+", metavar="NAME", help="by default, all that are on")
     add = command(exchange, "What does an epoch buy?")
     add("--epochs", nargs="+", type=float, required=True)
-    add("--target", type=share, default=TARGETS["speedy"], help="the accuracy wanted")
+    add("--target", type=share, default=RECIPES["speedy"].target, help="the accuracy wanted")
     add("--pass-rate", type=share, default=0.95, help="the share of runs that should reach it")
     add = command(search, "Which values are best?")
     ranges = "LOW:HIGH[:log] or A,B,C"
     add("--space", **common.ADDS_UP, required=True, metavar="KEY=RANGE", help=ranges)
+    add("--name", help="by which `compare` finds this search's winner")
     add("--trials", type=trials, default=50)
     add("--sampler", choices=["tpe", "genetic"], default="tpe")
     add("--population", type=common.at_least(2), default=10, help="of the genetic sampler")
@@ -168,13 +178,16 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     args = parser.parse_args(argv)
     if args.command == "compare" and not (args.b or args.arm):
         parser.error("compare needs --b")
+    if args.names and not len(args.names) == len({*args.names}) == len(words_of_arms(args)):
+        parser.error(f"--names needs {len(words_of_arms(args))} different names, one for each arm")
     return args
 
 
 def save(runner: Runner, args: argparse.Namespace, answer: dict[str, Any]) -> Path:
-    name = [runner.key({}, args.seed), args.a, args.b, args.space]
+    name = [runner.key(args.arms[0], args.seed), args.a, args.b, args.space]
     name += [getattr(args, key, None) for key in ("tricks", "sampler", "front", "target")]
-    name += args.arm
+    name += [*args.arm, *filter(None, [getattr(args, "name", None)])]
+    name += ["loss"] * (answer.get("score") == "loss")
     if "seconds_label" in answer:
         name.append(answer["seconds_label"])
     rest = [getattr(args, key, None) for key in ("pass_rate", "population", "finalists")]
@@ -187,19 +200,17 @@ def save(runner: Runner, args: argparse.Namespace, answer: dict[str, Any]) -> Pa
 
 def sweep(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
-    base: Hyp = {"validation": 0.1} | parse_side(args.set)
-    shared = base.get("script")
-    for arm in arms_of(args):  # a misspelt key stops us before any loading
-        parse_side(arm, shared)
-    parse_space(args.space, shared)
+    base, args.arms = parse_arms(args)  # a misspelt key stops us before any loading
+    parse_space(args.space, base)
     with database_errors():
         runner = Runner(args, base)
-        runner.refuse_lost_edits(base)
+        if args.command != "compare":
+            runner.refuse_lost_edits({})
         try:
             answer = args.function(runner, args)
         finally:
             runner.publish()
-        ours = {runner.arm({"script": path})[0].source_hash for path in (None, *runner.kept)}
+        ours = {script.source_hash for script in runner.sets}
         if any(record.get("source_hash") not in ours for record in runner.store.records()):
             runner.note("This study also has runs of other code. They stay, but do not count.")
     answer |= {"scripts": runner.kept} if runner.kept else {}
@@ -209,8 +220,8 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     )
     path = save(runner, args, {"setting": setting, **answer, "notes": runner.notes})
     kept = [f"{script} is kept as {args.out / name}" for script, name in runner.kept.items()]
-    print(setting, common.as_text(rows), conclusion, *runner.notes, *kept, sep="\n")
-    print(f"Saved as {path}")
+    show(setting, common.as_text(rows), conclusion, *runner.notes, *kept)
+    show(f"Saved as {path}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The `speedy-cifar` command, and what main.py hands over to."""
+"""The `speedy-cifar` command, and what the scripts hand over to."""
 
 import argparse
 import ast
@@ -13,16 +13,15 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from speedy_cifar import presets
+from speedy_cifar.hyperparameters import defaults, flag, full_settings, other_home, refuse_idle
 from speedy_cifar.messages import BadInput, Diverged, escaped, say
-from speedy_cifar.recipes import numbers
-from speedy_cifar.recipes.numbers import RECIPES
-from speedy_cifar.recipes.settings import defaults, flag, refuse_idle, settings
-from speedy_cifar.runs.battery import battery
+from speedy_cifar.presets import RECIPES, Hyp
+from speedy_cifar.runs.checkpoints import Start
 from speedy_cifar.runs.device import PRECISIONS, choose_device
 from speedy_cifar.runs.scoring import use_checkpoint
-from speedy_cifar.scripts import Hyp, Script, script_of
-from speedy_cifar.speed.cpu import OnCpu
-from speedy_cifar.speed.tuned import Tuned
+from speedy_cifar.runs.series import run_series
+from speedy_cifar.scripts import Script, script_for, script_of
 
 
 class Parser(argparse.ArgumentParser):
@@ -51,66 +50,107 @@ def read_setting(text: str, default: Any) -> Any:
 
 def _conflicts(given: list[str], overrides: Hyp) -> list[str]:
     """All of them at once, so that one correction is enough."""
-    of_training = "resume", "save", "start_from"
-    excluded = {"load": [*of_training, *overrides], "predict": ["out"], "resume": ["start_from"]}
+    excluded = {
+        "load": ["resume", "save", "start_from"],
+        "predict": ["out"],
+        "resume": ["start_from"],
+    }
     needed = {"resume": "out", "predict": "load"}
     found = [
         f"{flag(a)} needs {flag(b)}" for a, b in needed.items() if a in given and b not in given
     ]
     for key, others in excluded.items():
-        if key in given and (clashing := [flag(other) for other in others if other in given]):
-            found.append(f"{flag(key)} does not go with {', '.join(clashing)}")
+        clashing = [other for other in others if other in given] + [*overrides] * (key == "load")
+        if key in given and clashing:
+            found.append(f"{flag(key)} does not go with {', '.join(map(flag, clashing))}")
     return found
 
 
-def parse(argv: Sequence[str], script: Script) -> tuple[argparse.Namespace, Hyp]:
-    """The options of the command, and the keys of `hyp` that it overrides."""
-    parser = Parser(description="Train to 94% on CIFAR-10.", allow_abbrev=False)
-    parser._negative_number_matcher = re.compile(r"-\.?\d")  # -1e-3 and -1,1 are values, not flags
-    add, hyp = parser.add_argument, defaults(script)
-    parser.set_defaults(script=script)
+def _add_options(parser: Parser, script: Script) -> None:
+    """If a key of `hyp` has an option's name, the flag is the key's, as in the script alone."""
+
+    def add(name: str, **how: Any) -> None:
+        key = name.removeprefix("--").replace("-", "_")
+        if key in defaults(script):
+            parser.set_defaults(**{key: how.get("default", False if "action" in how else None)})
+        else:
+            parser.add_argument(name, **how)
+
     add("--data", metavar="PATH", help="a folder or file, cifar100 or demo; by default, CIFAR-10")
     add("--labels", metavar="NAME", help="the column or array that holds the labels, or folders")
     add("--image-size", type=int, default=0, metavar="N", help="resize the images to N x N")
-    add("--recipe", default="speedy", choices=RECIPES, help="a set of overrides of the settings")
+    add("--recipe", choices=RECIPES, help="speedy and hlb run main.py, and the others fast.py")
     add("--runs", type=int, default=1, metavar="N", help="train N times, on seeds S, S+1, ...")
     add("--seed", type=int, default=0, metavar="S", help="the first run's seed")
     add("--device", default="auto", help="cuda, cuda:1, mps, cpu; by default the best")
     add("--precision", default="auto", choices=["auto", *PRECISIONS])
-    add("--compile", action="store_true", help="fuse the step: a slower start, then faster runs")
-    every = "epochs between the table's evaluations; 0 is none"
-    add("--eval-every", type=int, default=1, metavar="N", help=every)
+    add("--compile", action="store_true", help="use torch.compile in place of our kernels")
+    add("--eval-every", type=int, metavar="N", help="epochs between the table's scores; 0 is none")
     add("--out", type=Path, metavar="DIR", help="append each finished run to DIR/results.jsonl")
     add("--resume", action="store_true", help="skip the seeds that --out has for these settings")
     add("--save", type=Path, metavar="FILE", help="write a checkpoint (one a seed with --runs)")
     add("--start-from", type=Path, metavar="FILE", help="fine-tune a checkpoint, by its settings")
     add("--load", type=Path, metavar="FILE", help="score a checkpoint on --data; no training")
     add("--predict", type=Path, nargs="+", metavar="PATH", help="label files or folders by --load")
-    add = parser.add_argument_group("settings, with the defaults of speedy").add_argument
-    source = script.text + inspect.getsource(numbers)
+
+
+def _add_settings(parser: Parser, script: Script) -> None:
+    add = parser.add_argument_group(f"settings, with the defaults of {script.file}").add_argument
+    source = (script.text or b"").decode() + inspect.getsource(presets)
     commented = re.findall(r'^    "(\w+)": .*  # (.*)', source, re.MULTILINE)
     reasons = dict(reversed(commented))  # a key's first comment says what it is
-    for key, value in hyp.items():
+    for key, value in defaults(script).items():
         shown = f"{value:.4g}" if type(value) is float else value
-        text = f"{reasons.get(key, '')} ({shown})".replace("%", "%%")
+        text, dest = f"{reasons.get(key, '')} ({shown})".replace("%", "%%"), f"hyp.{key}"
         if type(value) is bool:
-            add(flag(key), type=switch, nargs="?", const=True, metavar="on|off", help=text)
-            add(flag(f"no_{key}"), dest=key, action="store_const", const=False, help="turn it off")
+            add(
+                flag(key),
+                dest=dest,
+                type=switch,
+                nargs="?",
+                const=True,
+                metavar="on|off",
+                help=text,
+            )
+            add(flag(f"no_{key}"), dest=dest, action="store_const", const=False, help="turn it off")
         else:
             read = functools.partial(read_setting, default=value)
-            add(flag(key), type=read, metavar=type(value).__name__.upper(), help=text)
-    args = parser.parse_args(argv)
-    overrides = {key: getattr(args, key) for key in hyp if getattr(args, key) is not None}
-    h = settings(args.recipe, script, **overrides)
+            add(flag(key), dest=dest, type=read, metavar=type(value).__name__.upper(), help=text)
+
+
+def parse(argv: Sequence[str], given: Script) -> tuple[argparse.Namespace, Hyp]:
+    """The options of the command, and the keys of `hyp` that it overrides."""
+    # The recipe or a checkpoint chooses the script, and that script's keys are the other flags.
+    first = Parser(allow_abbrev=False, add_help=False)
+    _add_options(first, given)
+    args, _ = first.parse_known_args(argv)
+    start = None
+    if args.start_from and not (args.load or args.resume):
+        start = Start.of(args.start_from, args.recipe, given)
+    recipe, script = (start.recipe, start.script) if start else script_for(args.recipe, given)
+
+    text = "Train to 94% on CIFAR-10."
+    parser = Parser(description=text, allow_abbrev=False, conflict_handler="resolve")
+    parser._negative_number_matcher = re.compile(r"-\.?\d")  # -1e-3 and -1,1 are values, not flags
+    _add_options(parser, script)
+    _add_settings(parser, script)
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        key = re.sub("^--(no-)?|=.*", "", unknown[0]).replace("-", "_")
+        way_out = other_home(key) or "see --help"
+        raise BadInput(f"unrecognized arguments: {' '.join(unknown)}; {way_out}")
+    overrides = {key: vars(args).pop(f"hyp.{key}") for key in defaults(script)}
+    overrides = {key: value for key, value in overrides.items() if value is not None}
+    h = full_settings(recipe, script, (start.settings if start else {}) | overrides)
     choose_device(args.device, args.precision, script)
     for key, least in (("runs", 1), ("seed", 0), ("eval_every", 0)):
-        if not least <= getattr(args, key) < 2**32:
+        if not least <= (getattr(args, key) or 0) < 2**32:
             parser.error(f"{flag(key)} must be from {least} to {2**32 - 1}")
-    given = [key for key, value in vars(args).items() if value != parser.get_default(key)]
-    if conflicts := _conflicts(given, overrides):
+    options = [key for key, value in vars(args).items() if value != parser.get_default(key)]
+    if conflicts := _conflicts(options, overrides):
         parser.error("; ".join(conflicts))
-    if not args.start_from:  # a checkpoint brings settings of its own
-        refuse_idle(overrides, [h])
+    refuse_idle(overrides, [h])
+    args.recipe, args.script, args.given, args.start_from = recipe, script, given, start
     return args, overrides
 
 
@@ -165,11 +205,6 @@ def main(argv: Sequence[str] | None = None, script: Any = None) -> int:
         if args.load:
             return use_checkpoint(args)
         with unbreakable_output() if args.out or args.save else contextlib.nullcontext():
-            battery(args, overrides)
+            run_series(args, overrides)
 
     return exit_status(command)
-
-
-def tuned(run: type) -> type:
-    """A script's `Run` with the fast paths of whichever device it runs on."""
-    return type("Run", (OnCpu, Tuned, run), {})

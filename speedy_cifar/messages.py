@@ -48,8 +48,14 @@ def escaped(text: object) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
 
 
+def show(*texts: object, file: Any = None) -> None:
+    """Print each text on lines of its own. They may hold a user's names and paths."""
+    lines = (line for text in texts for line in str(text).split("\n"))
+    print(*map(escaped, lines), sep="\n", file=file, flush=True)
+
+
 def say(message: str) -> None:
-    print("\n".join(map(escaped, str(message).split("\n"))), file=sys.stderr, flush=True)
+    show(message, file=sys.stderr)
 
 
 def quietly() -> contextlib.AbstractContextManager[object]:

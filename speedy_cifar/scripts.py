@@ -1,6 +1,5 @@
-"""Finding and loading main.py, or an edited copy of it, and telling one version from another."""
+"""Finding and loading main.py, fast.py, or an edited copy of either."""
 
-import ast
 import contextlib
 import functools
 import hashlib
@@ -8,23 +7,22 @@ import importlib.metadata
 import inspect
 import json
 import linecache
-import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import ModuleType
 from typing import Any
 from urllib.request import url2pathname
 
+from speedy_cifar import code_hash
+from speedy_cifar.code_hash import PACKAGE
 from speedy_cifar.messages import BadInput, blame
+from speedy_cifar.presets import RECIPES, SCRIPTS, Hyp
 
-Hyp = dict[str, Any]
-Mixin: Any = object  # a mixin's `super()` is the script's `Run`, which is not known until it runs
-
-_PACKAGE = Path(__file__).resolve().parent
-_TRAINING_CODE = "recipes/*", "speed/*", "runs/assembly", "runs/pieces", "data/selection"
-_NEEDED = "hyp Run SpeedyResNet ACTIVATIONS best_dtype load_cifar10".split()
-_LOADED: dict[str, "Script"] = {}  # by `source_hash`
+_NEEDED = "RECIPE hyp Data check_settings make_net train_steps predict speedrun".split()
+_BY_HASH: dict[str, "Script"] = {}  # every script that has trained or loaded a net in this process
+_BY_PATH: dict[Path, "Script"] = {}
 
 
 def _sources(package: Path) -> dict[Path, bytes]:
@@ -38,116 +36,160 @@ def _clones() -> list[Path]:
         origin = json.loads(installed.read_text("direct_url.json") or "{}")
         if "dir_info" in origin:
             places.append(Path(url2pathname(origin["url"].removeprefix("file://"))))
-    return [p for p in places if (p / "speedy_cifar/scripts.py").exists() and p != _PACKAGE.parent]
+    return [p for p in places if (p / "speedy_cifar/scripts.py").exists() and p != PACKAGE.parent]
 
 
 @functools.cache
-def stock_path() -> Path:
-    """A wheel has a copy inside the package. A clone or an editable install has the original."""
-    if not (_PACKAGE / "main.py").exists():
-        return _PACKAGE.parent / "main.py"
+def _stock_folder() -> Path:
+    """A wheel has the scripts inside the package. A clone has them beside it."""
+    if not (PACKAGE / "main.py").exists():
+        return PACKAGE.parent
     for clone in _clones():
         theirs = _sources(clone / "speedy_cifar")
         with contextlib.suppress(OSError):
-            theirs[Path("main.py")] = (clone / "main.py").read_bytes()
-        if theirs != _sources(_PACKAGE):
+            theirs |= {Path(name): (clone / name).read_bytes() for name in SCRIPTS.values()}
+        if theirs != _sources(PACKAGE):
             problem = f"the installed speedy-cifar differs from the clone in {clone}"
             raise BadInput(f"{problem}; run `pip install -e .` there, so that edits count")
-    return _PACKAGE / "main.py"
-
-
-def _syntax(source: str | bytes) -> bytes:
-    """Comments and layout change no run."""
-    return ast.unparse(ast.parse(source)).encode()
-
-
-@functools.cache
-def _training_code() -> bytes:
-    stock_path()  # it refuses a stale install
-    files = [file for name in _TRAINING_CODE for file in sorted(_PACKAGE.glob(f"{name}.py"))]
-    return b"".join(_syntax(file.read_bytes()) for file in files)
+    return PACKAGE
 
 
 class Script:
-    """A copy of main.py. Its names are looked up at each use, as a notebook may redefine them."""
+    """A script's globals. They are looked up at each use, as a notebook may define them again."""
 
-    def __init__(self, names: dict[str, Any]) -> None:
-        self.names = names
+    def __init__(
+        self,
+        names: dict[str, Any],
+        text: bytes | None,
+        imported_after: Callable[[ModuleType], float] = lambda module: code_hash.STARTED_AT,
+    ) -> None:
+        """`text`, if it is known, is what was executed to make `names`."""
+        _stock_folder()  # it refuses a stale install
+        self.names, self.text = names, text
+        self.file = Path(names.get("__file__") or "your notebook").name
         if missing := [name for name in _NEEDED if name not in names]:
-            way_out = "make your edit in a copy of today's main.py"
-            raise BadInput(f"{names.get('__file__')} has no {missing[0]}; {way_out}")
-        self.file = names["best_dtype"].__code__.co_filename
-        linecache.checkcache(self.file)
-        self.text = "".join(linecache.getlines(self.file))  # a notebook's cell is found there too
-        self._syntax = _syntax(self.text)
-        self._defined = re.findall(r"(?m)^(?:def|class) (\w+)", self.text) + ["ACTIVATIONS"]
-        _LOADED[self.source_hash] = self
-
-    @property
-    def source_hash(self) -> str:
-        """Of its text, of whatever has been defined again since, and of our code that trains."""
-        code = self._syntax + "\n".join(self._live_code()).encode() + _training_code()
-        _LOADED[found := hashlib.sha256(code).hexdigest()[:16]] = self
-        return found
-
-    def _live_code(self) -> Iterator[str]:
-        """What its names stand for now, and what the code of later cells reads."""
-        pending, met = [self.names.get(name) for name in self._defined], set()
-        for value in pending:
-            if isinstance(value, int | float | str | None):
-                yield repr(value)
-                continue
-            if id(value) in met:
-                continue
-            met.add(id(value))
-            value = inspect.unwrap(value) if inspect.isroutine(value) else value
-            yield getattr(value, "__qualname__", type(value).__name__)
-            if isinstance(value, dict):
-                pending += value.values()
-            elif inspect.isclass(value) and value.__module__ == self.names["__name__"]:
-                pending += value.__bases__
-                pending += [v for k, v in vars(value).items() if k[0] != "_" or callable(v)]
-            elif getattr(value, "__globals__", None) is self.names:
-                if value.__code__.co_filename != self.file:
-                    pending += [value.__code__, value.__defaults__ or ()]
-            elif isinstance(value, CodeType):
-                yield value.co_code.hex() + repr(value.co_names)
-                pending += [*value.co_consts, *map(self.names.get, value.co_names)]
-            elif isinstance(value, tuple | list):
-                pending += value
+            way_out = "make your edit in a copy of today's main.py or fast.py"
+            raise BadInput(f"{self.file} has no {missing[0]}; {way_out}")
+        if names["RECIPE"] not in SCRIPTS:
+            raise BadInput(f"the RECIPE of {self.file} must stay {' or '.join(map(repr, SCRIPTS))}")
+        self.modules = code_hash.own_modules(text, names) if text else []
+        self.texts = [text, *(code_hash.executed_text(m, imported_after(m)) for m in self.modules)]
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.names:
             raise AttributeError(f"the script has no {name}")
         return self.names[name]
 
+    @functools.cached_property
+    def source_hash(self) -> str:
+        found = code_hash.hash_of(self.texts)
+        self.answer_for(found)
+        return found
 
-@functools.cache
-def _stock() -> Script:
-    return Script(vars(importlib.import_module("speedy_cifar.stock")))
+    def answer_for(self, source_hash: str) -> None:
+        """From now on, this script evaluates the nets whose records have that hash."""
+        _BY_HASH[source_hash] = self
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether it is one of our two scripts, or an unedited copy."""
+        ours = _stock_folder() / SCRIPTS[self.RECIPE]
+        if self.names.get("__file__") and Path(self.names["__file__"]).resolve() == ours:
+            return True
+        its, stock = map(code_hash.syntax, (self.text or b"", ours.read_bytes()))
+        return its == stock
+
+    @contextlib.contextmanager
+    def set_to(self, h: Hyp) -> Iterator[Hyp]:
+        """Put settings into `hyp` for a while, as the script's own `main` does with its flags."""
+        hyp, before = self.hyp, dict(self.hyp)
+        sys.modules.update({module.__name__: module for module in self.modules})
+        try:
+            hyp.update({key: h[key] for key in hyp if key in h})
+            yield dict(hyp)
+        finally:
+            hyp.update(before)
 
 
-@functools.cache
-def _executed(path: Path, source: bytes) -> Script:
-    """From its text, since a cached .pyc can miss an edit that is made within the same second."""
-    module = ModuleType(f"speedy_script_{hashlib.sha256(source).hexdigest()[:8]}")
+def _execute(path: Path, name: str) -> Script:
+    """From its text, so that what is hashed is what runs. It finds the modules beside it."""
+    text, started = path.read_bytes(), time.time()
+    earlier = dict.fromkeys(sys.modules, code_hash.STARTED_AT)
+    module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
-    sys.modules[module.__name__] = module
     linecache.cache.pop(str(path), None)
-    exec(compile(source, path, "exec"), vars(module))
-    return Script(vars(module))
+    sys.path.insert(0, str(path.parent))
+    try:
+        exec(compile(text, path, "exec"), vars(module))
+        return Script(vars(module), text, lambda own: earlier.get(own.__name__, started))
+    finally:
+        sys.path.remove(str(path.parent))
+
+
+@functools.cache
+def _stock(recipe: str) -> Script:
+    """Its module has the name that it has in a wheel, so that its nets unpickle anywhere."""
+    path = _stock_folder() / SCRIPTS[recipe]
+    if module := sys.modules.get(name := f"speedy_cifar.{path.stem}"):
+        return Script(vars(module), None)
+    return _execute(path, name)
+
+
+def _from_file(path: Path) -> Script:
+    """It is executed again whenever it, or a module of the user's that it imports, has changed."""
+    if known := _BY_PATH.get(path):
+        files = [path, *(Path(str(module.__file__)) for module in known.modules)]
+        if [file.read_bytes() for file in files] == known.texts:
+            return known
+    # Those modules may have changed, or another script may have its own of the same names.
+    for script in _BY_PATH.values():
+        for module in script.modules:
+            sys.modules.pop(module.__name__, None)
+    importlib.invalidate_caches()
+    name = f"speedy_script_{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}"
+    _BY_PATH[path] = _execute(path, name)
+    return _BY_PATH[path]
+
+
+def _running_text(names: dict[str, Any]) -> bytes | None:
+    """The file of a script that is handing over to us, unless it has been saved since it began."""
+    frame = inspect.currentframe()
+    while frame and not (frame.f_globals is names and frame.f_code.co_name == "<module>"):
+        frame = frame.f_back
+    with contextlib.suppress(OSError, SyntaxError):
+        if frame and "get_ipython" not in names:  # a notebook's other cells are not in the file
+            text = Path(frame.f_code.co_filename).read_bytes()
+            if compile(text, frame.f_code.co_filename, "exec") == frame.f_code:
+                return text
+    return None
 
 
 def script_of(given: Any = None) -> Script:
     """From a file's path, a module or its `globals()`; by default, our own main.py."""
     if given is None or isinstance(given, Script):
-        return given or _stock()
+        return given or _stock("speedy")
     if isinstance(given, ModuleType | dict):
-        return Script(given if isinstance(given, dict) else vars(given))
+        names = given if isinstance(given, dict) else vars(given)
+        return Script(names, _running_text(names))
     with blame(f"the script {given}", "correct it"):
-        return _executed(Path(given).resolve(), Path(given).read_bytes())
+        return _from_file(Path(given).resolve())
 
 
-def script_that_made(record: dict[str, Any]) -> Script:
-    """If this process has loaded it; otherwise our own."""
-    return _LOADED.get(record.get("source_hash", "")) or _stock()
+def script_for(recipe: str | None, given: Any = None) -> tuple[str, Script]:
+    """A recipe, which is by default the given script's own, and the script that runs it."""
+    if recipe is None:
+        script = script_of(given)
+        return script.RECIPE, script
+    if recipe not in RECIPES:
+        raise BadInput(f"--recipe must be {' or '.join(map(repr, RECIPES))}, not {recipe!r}")
+    needed = RECIPES[recipe].script
+    script = _stock(needed) if given is None else script_of(given)
+    if script.RECIPE != needed and not script.is_stock:
+        problem = f"the recipe {recipe} is in {SCRIPTS[needed]}, so {script.file} would be ignored"
+        raise BadInput(f"{problem}; make your edit in a copy of {SCRIPTS[needed]}")
+    return recipe, script if script.RECIPE == needed else _stock(needed)
+
+
+def known_script(record: dict[str, Any]) -> Script | None:
+    """The script that made a record's net, if this process has trained or loaded that net."""
+    return _BY_HASH.get(record.get("source_hash") or "")

@@ -12,7 +12,7 @@ import speedy_cifar as sc
 from speedy_cifar.data.sets import Data
 from tests import pretend
 from tests.datasets import write_cifar
-from tests.helpers import SCRIPT
+from tests.helpers import FAST, SCRIPT
 
 with contextlib.suppress(ImportError):  # tests/test_cuda.py must run with pytest alone
     from hypothesis import settings
@@ -38,7 +38,8 @@ def seeded_and_offline(monkeypatch):
     """No test can reach the real server, from this process or from another."""
     torch.manual_seed(0)
     monkeypatch.setenv("SPEEDY_CIFAR_MIRROR", "offline://")
-    monkeypatch.setattr(SCRIPT, "MIRROR", "offline://")
+    for script in (SCRIPT, FAST):
+        monkeypatch.setattr(script, "MIRROR", "offline://")
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import importlib
 import re
 import subprocess
 import sys
@@ -7,42 +6,64 @@ from pathlib import Path
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 import speedy_cifar as sc
-from lab.shared import cost
-from speedy_cifar.recipes.numbers import RECIPES
-from speedy_cifar.runs.assembly import new_run
-from speedy_cifar.scripts import script_of
-from speedy_cifar.speed.tuned import Tuned
+from speedy_cifar.presets import RECIPES, SCRIPTS
+from speedy_cifar.runs.scaling import for_script
+from speedy_cifar.scripts import script_for
 
 ROOT = Path(__file__).resolve().parents[1]
-SCRIPT = importlib.import_module("speedy_cifar.stock")  # main.py, as the package has loaded it
-SOURCE = (ROOT / "main.py").read_text()
 SMALL = {"width": 8, "batch_size": 32, "epochs": 2, "mirror": True}
 FLAGS = "--width 8 --batch-size 32 --epochs 2 --mirror --device cpu --precision fp32".split()
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)
 
 
-def train(data, recipe="speedy", **options):
+def module_of(recipe="speedy"):
+    """The script that runs a recipe, as the package has loaded it."""
+    return sys.modules[script_for(recipe)[1].names["__name__"]]
+
+
+def source_of(recipe="speedy"):
+    return (ROOT / SCRIPTS[RECIPES[recipe].script]).read_text()
+
+
+SCRIPT, FAST = module_of("speedy"), module_of("fast")
+
+
+def train(data, recipe=None, **options):
     usual = SMALL | {"device": "cpu", "precision": "fp32", "verbose": False, "eval_every": 0}
     return sc.train(data, recipe, return_logits=True, **usual | options)
 
 
-def started(data, recipe="speedy", dtype=torch.float32, **overrides):
-    torch.manual_seed(0)
-    run = new_run(script_of(), data, sc.settings(recipe, **SMALL | overrides), dtype)
-    if isinstance(run, Tuned):
-        run.warm_up()
-    run.start(0)
-    return run
+def alone(data, recipe="speedy", **changes):
+    """For calling a script's own functions: its module, its `Data` and its `h`."""
+    script = module_of(recipe)
+    h = script.hyp | RECIPES[recipe].changes | SMALL | {"precision": "fp32"} | changes
+    return script, for_script(script, data, "cpu")[0], h
+
+
+def steps_of(script, data, h, net):
+    pieces = script.make_optimizers(net, h), script.make_criterion(h), script.batches(data, h)
+    return script.train_steps(net, *pieces, h)
+
+
+def as_in(run, images):
+    """Bytes, scaled as a callback's run has scaled its own."""
+    mean, std = run.data.scale
+    return (images - mean) / std
+
+
+def tensors(*trees):
+    return [leaf for leaf in tree_leaves(trees) if isinstance(leaf, torch.Tensor)]
 
 
 def stock(recipe="speedy", change=lambda net: None):
     """A `make_model` of the usual net, after `change(net)`."""
 
     def make(channels, classes):
-        net = sc.SpeedyResNet(sc.settings(recipe, **SMALL), channels, classes)
+        net = module_of(recipe).SpeedyResNet(sc.settings(recipe, **SMALL), channels, classes)
         change(net)
         return net
 
@@ -57,12 +78,6 @@ def same_weights(a, b):
     torch.testing.assert_close(a.state_dict(), b.state_dict(), atol=0, rtol=0)
 
 
-def finish(run):
-    while run.step < run.steps:
-        list(run.epoch())
-    return run
-
-
 class Watch(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -74,7 +89,7 @@ class Watch(TorchDispatchMode):
         return out
 
     def inputs(self):
-        return [(f.overloadpacket.__name__, cost.tensors(a, k)) for f, a, k, _ in self.calls]
+        return [(f.overloadpacket.__name__, tensors(a, k)) for f, a, k, _ in self.calls]
 
 
 def edited(source, *edits):
@@ -84,9 +99,11 @@ def edited(source, *edits):
     return source
 
 
-def written(path, *edits, more=""):
-    """An edited copy of main.py. `more` goes after its recipe, where it can define names again."""
-    path.write_text(edited(SOURCE, *edits, ("\n\ndef main() ->", f"\n{more}\n\ndef main() ->")))
+def written(path, *edits, more="", recipe="speedy"):
+    """An edited copy of a script. `more` goes after its recipe, where it can define names again."""
+    path.write_text(
+        edited(source_of(recipe), *edits, ("\n\ndef main() ->", f"\n{more}\n\ndef main() ->"))
+    )
     return path
 
 

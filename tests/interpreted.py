@@ -8,10 +8,9 @@ from torch.utils._python_dispatch import _disable_current_modes, _get_current_di
 from triton.runtime import interpreter
 
 from lab.fp16 import TensorCores
-from speedy_cifar.data.sets import Data
 from speedy_cifar.speed import launch
 from tests import pretend
-from tests.helpers import started, train
+from tests.helpers import train
 from tests.kernel_checks import Checks
 
 
@@ -73,45 +72,48 @@ def few(tiny):
     return x[:16, :, :18, :19], y[:16], x_test[:4, :, :18, :19], y_test[:4]
 
 
-NARROW = {"width": 16, "widen_second": 0.5, "widen_third": 0.5, "batch_size": 8, "full_epochs": 1}
-NARROW |= {
-    "stem_bias_steps": 1,
-    "start_scale": 1.0,
-    "loss_scale": 8,
-    "ema_epochs": 1,
-    "ema_every": 1,
-}
+NARROW = {"width": 16, "widen_second": 0.5, "widen_third": 0.5, "batch_size": 8}
+NARROW |= {"start_scale": 1.0, "loss_scale": 8, "ema_from": 0.5, "ema_every": 1}
+EVERY_SHAPE = {"speedy": {}, "fast": {"full_epochs": 1, "stem_bias_steps": 1}}
 
 
 def test_a_whole_run_is_the_plain_one(few, recipe, launches):
-    plain = train(few, recipe, fused=False, graphs=False, **NARROW)
+    small = NARROW | EVERY_SHAPE[recipe]
+    plain = train(few, recipe, fused=False, graphs=False, **small)
     assert not launches
-    net, record = train(few, recipe, graphs=recipe == "fast", **NARROW)
+    net, record = train(few, recipe, graphs=recipe == "fast", **small)
     used = [name for name, entry in record["kernels"].items() if entry["used"]]
-    assert used == ["groups", "stem", "muon"][: 2 if recipe == "speedy" else 3]
+    assert used == ["groups", "stem", "muon"][: 1 if recipe == "speedy" else 3]
     assert not record["notes"] and record["graphed"] == (recipe == "fast")
-    assert len(set(launches)) == (6 if recipe == "speedy" else 8)
+    assert len(set(launches)) == (5 if recipe == "speedy" else 8)
     assert record["flops"] == plain[1]["flops"]
     torch.testing.assert_close(net.state_dict(), plain[0].state_dict(), atol=1e-3, rtol=1e-3)
     torch.testing.assert_close(record["logits"], plain[1]["logits"], atol=1e-3, rtol=1e-3)
 
 
-def notes_of(few, dtype):
-    one_shape = NARROW | {"epochs": 1, "stem_bias_steps": 0, "graphs": False, "tta": 1}
+def record_of(few, precision):
+    one_step = NARROW | {"epochs": 0.5, "stem_bias_steps": 0, "graphs": False, "tta": 1}
     with TensorCores():
-        return started(Data(*few, list("0123456789")), "fast", dtype, **one_shape).tuning.notes
+        return train(few, "fast", precision=precision, **one_step)[1]
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
-def test_the_check_passes_in_half_precision(few, launches, dtype):
-    assert notes_of(few, dtype) == []
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+def test_the_check_passes_in_half_precision(few, launches, precision):
+    assert record_of(few, precision)["notes"] == []
 
 
-@pytest.mark.parametrize("faulty", ["_stem_kernel", "spread_gradient", "_apply_update"])
-def test_the_check_catches_a_kernel_that_is_a_program_short(few, launches, patch, faulty):
+@pytest.mark.parametrize(
+    "faulty, family",
+    [("_stem_kernel", "stem"), ("spread_gradient", "groups"), ("_apply_update", "muon")],
+)
+def test_a_kernel_that_is_a_program_short_is_caught_and_costs_no_other(
+    few, launches, patch, faulty, family
+):
     def a_program_short(kernel, grid, *arguments, real=launch.launch_kernel):
         real(kernel, (grid[0] - (kernel.__name__ == faulty), *grid[1:]), *arguments)
 
     patch("launch_kernel", a_program_short)
-    (note,) = notes_of(few, torch.float16)
+    record = record_of(few, "fp16")
+    (note,) = record["notes"]
     assert "differs from plain PyTorch" in note
+    assert [name for name, entry in record["kernels"].items() if not entry["used"]] == [family]

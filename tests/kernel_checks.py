@@ -6,10 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from speedy_cifar.recipes.muon import Muon
 from speedy_cifar.speed import block, stem
-from speedy_cifar.speed.muon import TunedMuon
-from tests import pieces
+from speedy_cifar.speed.muon import MuonStep
+from tests import oracles
+from tests.helpers import FAST
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 DTYPES = pytest.mark.parametrize("dtype", TOLERANCE, ids=str)
@@ -38,9 +38,9 @@ def maps(kind, shape):
     return x
 
 
-def check_block(device, dtype, x, pool, activation="silu", shortcut=False, training=True):
+def check_block(device, dtype, x, pool, activation="silu", shortcut=False):
     channels = x.shape[1]
-    norm = torch.nn.BatchNorm2d(channels, eps=1e-12, momentum=0.4).train(training)
+    norm = torch.nn.BatchNorm2d(channels, eps=1e-12, momentum=0.4)
     for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
         vector.data.uniform_(0.5, 1.5)
     exact = copy.deepcopy(norm).double()
@@ -53,11 +53,10 @@ def check_block(device, dtype, x, pool, activation="silu", shortcut=False, train
             t if t is None else t.to(where, kind, copy=True).requires_grad_() for t in (x, skip)
         ]
         arguments = norm, *inputs, pool, activation == "gelu"
-        with torch.set_grad_enabled(training):
-            assert block.block_suits(*arguments) == (function is block.block)
-            y = function(*arguments)
+        assert block.block_suits(*arguments) == (function is block.block)
+        y = function(*arguments)
         wanted = [t for t in (*inputs, *norm.parameters()) if t is not None]
-        grads = torch.autograd.grad(y, wanted, pull.to(y)) if training else ()
+        grads = torch.autograd.grad(y, wanted, pull.to(y))
         return y.detach(), grads, list(norm.buffers())
 
     y, grads, buffers = both_ways(block.block, norm.to(device), device, dtype)
@@ -81,10 +80,9 @@ class Checks:
     @pytest.mark.parametrize("activation", ["gelu", "silu"])
     def test_a_block_has_the_values_and_gradients_of_fp64(self, dtype, activation):
         for shape in SHAPES:
-            for training in (True, False):
-                x, how = maps("usual", shape), {"activation": activation, "training": training}
-                check_block(self.device, dtype, x, True, **how)
-                check_block(self.device, dtype, x, False, shortcut=activation == "gelu", **how)
+            x = maps("usual", shape)
+            check_block(self.device, dtype, x, True, activation)
+            check_block(self.device, dtype, x, False, activation, shortcut=activation == "gelu")
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
     @pytest.mark.parametrize("kind", ["ties", "far from 0", "NaN"])
@@ -123,14 +121,15 @@ class Checks:
         weights = [
             w.to(self.device, memory_format=torch.channels_last, copy=True) for w, *_ in noise
         ]
-        plain = Muon(weights, torch.float32, lr=0.2, momentum=0.6, decay=0.1)
-        muon = TunedMuon(plain, fused=True, graphed=False)
+        weights = list(map(torch.nn.Parameter, weights))
+        muon = FAST.Muon(weights, torch.float32, lr=0.2, momentum=0.6, weight_decay=0.1)
+        step = MuonStep(muon, graphed=self.device == "cuda")
         for weight, (_, grad, old) in zip(weights, noise, strict=True):
             weight.grad = torch.empty_like(weight).copy_(grad)
-            muon.state[weight]["momentum_buffer"].copy_(old)
-        muon.step()
-        assert muon.fused
+            muon.velocities[weight].copy_(old)
+        step()
+        assert step.steps_taken == 1
         for weight, (before, grad, old) in zip(weights, noise, strict=True):
-            close(muon.state[weight]["momentum_buffer"], 0.6 * old.double() + grad, torch.float32)
-            update = pieces.newton_schulz((grad + 0.6 * (0.6 * old + grad)).flatten(1))
-            close(weight, (before - 0.2 * update.view_as(before)) * 0.98, torch.float32)
+            close(muon.velocities[weight], 0.6 * old.double() + grad, torch.float32)
+            update = oracles.newton_schulz((grad + 0.6 * (0.6 * old + grad)).flatten(1))
+            close(weight.detach(), (before - 0.2 * update.view_as(before)) * 0.98, torch.float32)

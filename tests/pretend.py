@@ -5,12 +5,10 @@ from collections import Counter
 from unittest import mock
 
 import torch
-import torch.nn.functional as F
 
-from lab.shared.cost import tensors
 from speedy_cifar.speed import block, muon, stem, tuned
 from speedy_cifar.speed import graphs as real_graphs
-from tests.helpers import Watch
+from tests.helpers import Watch, tensors
 
 
 class Graph(Watch):
@@ -55,30 +53,24 @@ def kernels(monkeypatch):
         y = block.plain_block(norm, _as_map(x), _as_map(shortcut), pool, gelu)
         return y.permute(0, 2, 3, 1)
 
-    def in_evaluation(x, shortcut, known, eps, pool, gelu):
-        def norm(x):
-            return F.batch_norm(x, *known, eps=eps)
-
-        return in_training(x, shortcut, None, None, norm, pool, gelu)
-
     def launch_stem(kernel, grid, x, filters, bias, y, *_):
         calls["stem"] += 1
         with torch.no_grad():
             _as_map(y).copy_(stem.plain_stem(_as_map(x), _as_map(filters), bias))
 
-    def launch_muon(kernel, stack, lists, number, *decay):
+    def launch_muon(self, kernel, lists, settings, stack):
         calls["muon"] += 1
+        lr, momentum, decay = settings
         for k, tensor in enumerate(lists[0]):
             slot = stack[k, : len(tensor), : tensor[0].numel()]
             slot = _as_map(slot.unflatten(1, tensor.movedim(1, -1).shape[1:]))
-            if decay:
-                tensor.sub_(slot, alpha=number).mul_(1 - number * decay[0])
+            if kernel is muon._apply_update:
+                tensor.sub_(lr * slot).mul_(1 - lr * decay)
             else:
-                velocity = lists[1][k].mul_(number).add_(tensor)
-                slot.copy_(tensor.add(velocity, alpha=number))
+                velocity = lists[1][k].mul_(momentum).add_(tensor)
+                slot.copy_(tensor + momentum * velocity)
 
     monkeypatch.setattr(block._Block, "apply", in_training)
-    monkeypatch.setattr(block, "_activated", in_evaluation)
     monkeypatch.setattr(stem, "launch_kernel", launch_stem)
-    monkeypatch.setattr(muon, "_launch_on_stack", launch_muon)
+    monkeypatch.setattr(muon._Stack, "launch", launch_muon)
     return calls

@@ -52,5 +52,5 @@ def test_nothing_is_kept_on_a_machine_without_room():
 
 def test_importing_the_package_is_early_enough_for_huge_pages():
     """With them, PyTorch starts every large tensor on a page."""
-    code = "import main, torch; print(torch.empty(2**24).data_ptr() % 4096)"
+    code = "import main, speedy_cifar, torch; print(torch.empty(2**24).data_ptr() % 4096)"
     assert python("-c", code, env=UNTUNED).stdout.strip() == "0"

@@ -1,92 +1,138 @@
+import itertools
+
 import numpy as np
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from speedy_cifar.data.sets import Data
-from speedy_cifar.recipes.examples import hard_examples
-from speedy_cifar.recipes.images import resize
-from tests import pieces
-from tests.helpers import SCRIPT, started
+from tests import oracles
+from tests.helpers import FAST, SCRIPT, module_of
 
-STILL = {"translate": 0, "mirror": False, "cutmix": 0}
+pytestmark = pytest.mark.stock
+STILL = {"translate": 0, "mirror": False, "cutmix": 0, "brightness": 0, "contrast": 0}
 
 
-def run_on(images, **overrides):
-    labels = torch.arange(len(images)) % 10
-    data = Data(images, labels, images, labels, list("0123456789"))
-    return started(data, batch_size=len(images), whiten=False, **STILL | overrides)
+def loader_of(images, recipe="speedy", **changes):
+    script, labels = module_of(recipe), torch.arange(len(images)) % 10
+    h = script.hyp | STILL | {"batch_size": len(images), "epochs": 1} | changes
+    return script.batches(script.Data(images, labels, images, labels, 10), h)
 
 
-def noise(n, height=12, width=12):
-    return torch.randint(256, (n, 3, height, width), dtype=torch.uint8)
+def noise(count, height=12, width=12):
+    return torch.randn(count, 3, height, width)
 
 
-def whole_set(run):
-    return run.augment(torch.arange(len(run.data.train_labels)))
-
-
-def which_crops(run):
-    found = []
-    for image, seen in zip(run.normalise(run.data.train_images), whole_set(run)[0], strict=True):
-        (key,) = [k for k, c in pieces.crops(image, run.h["translate"]).items() if c.equal(seen)]
-        found.append(key)
+def which_crops(images, batch, reach):
+    """For each image of the batch, by its row of the set: its shift and its side."""
+    found = {}
+    for row, seen in zip(batch.ids.tolist(), batch.images, strict=True):
+        (found[row],) = [k for k, c in oracles.crops(images[row], reach).items() if c.equal(seen)]
     return found
 
 
-@given(st.integers(9, 20), st.integers(9, 20), st.integers(0, 4))
-def test_a_batch_holds_crops_of_the_padded_images(height, width, reach):
-    assert len(which_crops(run_on(noise(4, height, width), translate=reach, mirror=True))) == 4
+@given(
+    st.sampled_from(["speedy", "fast"]), st.integers(9, 20), st.integers(9, 20), st.integers(0, 4)
+)
+def test_a_batch_holds_crops_of_the_padded_images(recipe, height, width, reach):
+    (batch,) = loader_of(images := noise(4, height, width), recipe, translate=reach, mirror=True)
+    assert len(which_crops(images, batch, reach)) == 4
 
 
-def test_every_crop_and_side_occurs():
-    found = which_crops(run_on(noise(600), translate=2, mirror=True))
+@pytest.mark.parametrize("alternate", [False, True])
+def test_every_crop_and_side_occurs(recipe, alternate):
+    how = {"translate": 2, "mirror": True, "alternate_mirror": alternate}
+    (batch,) = loader_of(images := noise(600), recipe, **how)
+    found = which_crops(images, batch, 2).values()
     assert len(set(found)) == 50
     assert 0.42 < np.mean([mirrored for *_, mirrored in found]) < 0.58
-    assert not any(key[2] for key in which_crops(run_on(noise(30), translate=2)))
+    (batch,) = loader_of(images[:30], recipe, translate=2)
+    assert not any(key[2] for key in which_crops(images, batch, 2).values())
 
 
-def test_alternate_mirror_shows_the_other_side_next_time():
-    run = run_on(noise(40), mirror=True, alternate_mirror=True)
-    first, second = ([key[2] for key in which_crops(run)] for _ in range(2))
-    assert 10 < sum(first) < 30 and second == [not side for side in first]
+def test_an_epoch_shows_each_image_once_with_its_label(recipe):
+    batches = list(loader_of(noise(103), recipe, batch_size=5))
+    ids = torch.cat([batch.ids for batch in batches]).tolist()
+    assert len(set(ids)) == 100 and ids != sorted(ids)
+    assert [(batch.step, batch.steps) for batch in batches] == [(n, 20) for n in range(20)]
+    assert all(batch.targets.argmax(1).equal(batch.ids % 10) for batch in batches)
 
 
-def test_cutmix_pastes_a_whole_square_and_shares_the_label_by_area():
-    flat = torch.arange(200, dtype=torch.uint8).view(-1, 1, 1, 1).expand(-1, 3, 32, 32)
-    pieces.check_cutmix(*SCRIPT.cutmix(flat, F.one_hot(torch.arange(200) % 10).float(), 3))
+def test_alternate_mirror_shows_the_other_side_next_time(recipe):
+    images, sides = noise(40), [[] for _ in range(40)]
+    for batch in loader_of(images, recipe, mirror=True, alternate_mirror=True, epochs=5):
+        for row, (*_, mirrored) in which_crops(images, batch, 0).items():
+            sides[row].append(mirrored)
+    assert 10 < sum(shown[0] for shown in sides) < 30
+    assert all(a != b for shown in sides for a, b in itertools.pairwise(shown))
 
 
-def test_scaling_then_brightness_then_contrast():
-    run = run_on(images := noise(400), brightness=0.14, contrast=0.13)
-    std, mean = torch.std_mean(images.double(), (0, 2, 3), correction=0, keepdim=True)
-    torch.testing.assert_close([run.mean, run.std], [mean[0].float(), std[0].float()])
-    pieces.check_jitter(whole_set(run)[0], ((images - mean) / std).float())
+def test_cutmix_pastes_a_whole_square_and_shares_the_label_by_area(recipe):
+    flat = torch.arange(200.0).view(-1, 1, 1, 1).expand(-1, 3, 32, 32)
+    targets = F.one_hot(torch.arange(200) % 10).float()
+    oracles.check_cutmix(*module_of(recipe).cutmix(flat, targets, 3))
+
+
+@pytest.mark.parametrize("epochs", [5, 20])
+def test_cutmix_starts_at_its_fraction_of_any_run(epochs):
+    batches = loader_of(noise(10), cutmix=3, cutmix_from=0.6, epochs=epochs)
+    mixed = [bool((batch.targets.amax(1) < 1).any()) for batch in batches]
+    assert mixed == [step >= 0.6 * epochs for step in range(epochs)]
+
+
+def test_brightness_and_then_contrast():
+    (batch,) = loader_of(images := noise(400), "fast", brightness=0.14, contrast=0.13)
+    oracles.check_jitter(batch.images, images[batch.ids])
+
+
+def test_each_images_error_is_from_its_last_belief():
+    loader = loader_of(noise(50), "fast", batch_size=20)
+    batch, logits = next(iter(loader)), 3 * torch.randn(20, 10)
+    loader.grade(batch, logits)
+    torch.testing.assert_close(
+        loader.beliefs[batch.ids], logits.softmax(1)[range(20), batch.ids % 10]
+    )
+    assert loader.beliefs.count_nonzero() == 20
+
+
+HARD = {"full_epochs": 2, "sample_share": 0.5, "label_smoothing": 0.1}
 
 
 def test_hard_examples_are_drawn_as_numpy_draws_without_replacement():
     error, rng = torch.tensor([0, 0, 0.05, 0.1, 0.3, 1]), np.random.default_rng(0)
-    weights = (error.double() + 0.02).numpy()
-    ours = torch.stack([hard_examples(error, 3) for _ in range(4000)])
+    loader, weights = loader_of(noise(6), "fast", **HARD), (error.double() + 0.02).numpy()
+    loader.beliefs = 0.91 * (1 - error)  # the smoothed label asks for 0.91
+    ours = torch.cat([loader.choose(epoch=2) for _ in range(4000)])
     theirs = [rng.choice(6, 3, replace=False, p=weights / weights.sum()) for _ in range(4000)]
     assert all(len(set(draw)) == 3 for draw in ours.tolist())
     assert np.abs(np.bincount(ours.flatten()) - np.bincount(np.ravel(theirs))).max() < 140
+    first, last = (ours[:, place].bincount() for place in (0, -1))
+    assert (first - last).abs().max() < 140  # the hardest do not come first
 
 
-def test_an_epoch_of_hard_examples_is_shuffled():
-    def errors_drawn(hard):
-        run = run_on(noise(1000), sample_share=0.6, full_epochs=0, hard_examples=hard)
-        run.beliefs[300:] = 1
-        return run.errors()[run.shuffle().flatten()]
+@pytest.mark.parametrize("hard, epoch, drawn", [(True, 2, 300), (False, 2, 150), (True, 1, 300)])
+def test_only_later_epochs_prefer_hard_examples(hard, epoch, drawn):
+    loader = loader_of(noise(1000), "fast", **HARD, hard_examples=hard)
+    loader.beliefs[300:] = 1
+    ids = loader.choose(epoch)
+    assert ids.numel() == (500 if epoch == 2 else 1000)
+    assert int((ids < 300).sum()) == pytest.approx(drawn, abs=25)
 
-    hard = errors_drawn(True)
-    assert hard.sum() > 295 and abs(hard[:300].mean() - hard[300:].mean()) < 0.15
-    assert errors_drawn(False).sum() < 210
+
+def test_a_fraction_of_an_epoch_is_no_harder_than_a_whole_one(monkeypatch):
+    sizes, real = [], FAST.batches.choose
+    monkeypatch.setattr(
+        FAST.batches, "choose", lambda *a, **k: sizes.append(real(*a, **k)) or sizes[-1]
+    )
+    assert len(list(loader_of(noise(128), "fast", **HARD, batch_size=32, epochs=3.25))) == 13
+    assert [plan.numel() for plan in sizes] == [128, 128, 64, 64]
 
 
 def test_resizing_is_bilinear_without_antialiasing():
-    images = torch.randn(2, 3, 32, 32)
+    images = torch.randn(2, 3, 48, 48)
     rows = torch.lerp(images[:, :, 1::4], images[:, :, 2::4], 0.5)
     expected = torch.lerp(rows[..., 1::4], rows[..., 2::4], 0.5)
-    torch.testing.assert_close(resize(images, (8, 8)), expected)
+    torch.testing.assert_close(
+        SCRIPT.shrink(images, 0, SCRIPT.hyp | {"start_scale": 0.25}), expected
+    )

@@ -5,10 +5,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import speedy_cifar as sc
 from lab import bench
 from lab.shared import cost, timing
+from lab.shared.stepper import Sizes, Stepper, phases_of
 from speedy_cifar.command import exit_status
-from tests.helpers import Watch, one_line, started, written
+from speedy_cifar.scripts import script_for
+from speedy_cifar.speed.calls import Call
+from tests.helpers import SMALL, Watch, alone, one_line, steps_of, written
 
 
 def test_the_meter_on_sums_done_by_hand():
@@ -20,17 +24,20 @@ def test_the_meter_on_sums_done_by_hand():
     assert (meter.peak, meter.live) == (4 * 40_000, 4 * 30_000)
 
 
+def pretend_run(phases, take):
+    """Its loading takes no time."""
+    cpu = torch.device("cpu")
+    return SimpleNamespace(
+        device=cpu, phases=dict(enumerate(phases)), take=take, load=abs, images=1
+    )
+
+
 def test_a_run_is_not_charged_for_the_one_timed_before_it(patch):
     steps = []  # each step's size; it takes a second, or two if it follows another size
 
     def run(size):
-        def epoch():
-            steps.append(size)
-            yield
+        return pretend_run([[0]], lambda _: steps.append(size))
 
-        return SimpleNamespace(device=torch.device("cpu"), epoch=epoch)
-
-    patch("phases_of", lambda run: [[0]])
     patch("now", lambda device: len(steps) + len(list(groupby(steps))))
     totals = timing.time_steps({"first": run(2), "its equal": run(2), "small": run(1)}, rounds=4)
     assert totals["first"] == totals["its equal"] == [1] * 4
@@ -40,17 +47,26 @@ def test_a_run_is_not_charged_for_the_one_timed_before_it(patch):
 def test_no_round_pays_for_a_first_step(patch, settle):
     steps = []  # each step's system and phase; it takes a second, or ten if it is the first such
 
-    class Run:
-        device = torch.device("cpu")
+    def run(name):
+        return pretend_run([[0], [1, 2]], lambda step: steps.append((name, step)))
 
-        def epoch(self):
-            steps.append((self, self.step))
-            yield
-
-    patch("phases_of", lambda run: [[0], [1, 2]])
     patch("now", lambda device: len(steps) + 9 * len(set(steps)))
-    totals = timing.time_steps({"ours": Run(), "theirs": Run()}, rounds=2, settle=settle)
-    assert totals == {"ours": [3, 3], "theirs": [3, 3]}
+    totals = timing.time_steps({name: run(name) for name in "ab"}, rounds=2, settle=settle)
+    assert totals == {"a": [3, 3], "b": [3, 3]}
+
+
+def test_the_phases_are_the_shapes_that_a_real_run_takes(tiny, recipe):
+    def note(net, inputs):
+        if net.training:
+            calls.append(Call.of(net.modules(), net.parameters(), inputs[0]))
+
+    script, data, h = alone(tiny, recipe, epochs=4.5)
+    net, calls = script.make_net(data, h), []
+    net.register_forward_pre_hook(note)
+    list(steps_of(script, data, h, net))
+    phases = phases_of(script, h, Sizes(128, 40, (3, 32, 32), 10))
+    assert phases == {call: [n for n, c in enumerate(calls) if c == call] for call in calls}
+    assert len(phases) >= 3
 
 
 def test_the_benchmark_runs_and_leaves_a_trace(tiny_file, tmp_path, capsys, monkeypatch, trained):
@@ -73,25 +89,26 @@ def test_the_benchmark_runs_and_leaves_a_trace(tiny_file, tmp_path, capsys, monk
 def test_meta_casts_as_autocast_does(tiny, recipe):
     def products(run):
         with Watch() as watch:
-            next(run.epoch())
+            run.take(0)
         heavy = [(name, ts) for name, ts in watch.inputs() if "convolution" in name or "mm" in name]
         return [(name, [(t.shape, t.dtype) for t in ts]) for name, ts in heavy]
 
-    real = started(tiny, recipe, torch.float16, graphs=False, fused=False)
-    with cost.meta_run(real.asked_for, cost.Meter(), cost.Sizes(128, 40, (3, 32, 32), 10)) as run:
+    script, h = script_for(recipe)[1], sc.settings(recipe, **SMALL, graphs=False, fused=False)
+    with cost.meta_run(script, h, cost.Meter(), Sizes(128, 40, (3, 32, 32), 10)) as run:
         counted = products(run)
+    real = Stepper(script, timing.on_device(tiny, "cpu"), h, "fp16")
     assert len(counted) > 15 and counted == products(real)
 
 
-def test_against_another_version(tiny_file, tmp_path, capsys):
+def test_against_another_version(tiny_file, tmp_path, capsys, recipe):
     more = """class Group(Group):
     def forward(self, x):
         return super().forward(x).clone()"""
-    other = written(tmp_path / "other.py", more=more)
-    small = "--device cpu --rounds 1 --recipes speedy --set width=8 batch_size=32 epochs=1".split()
+    other = written(tmp_path / "other.py", more=more, recipe=recipe)
+    small = "--device cpu --rounds 1 --set width=8 batch_size=32 epochs=1".split()
     bench.bench(["--data", tiny_file, "--against", str(other), *small, "fused=off"])
     lines = capsys.readouterr().out.splitlines()
     theirs, ours = (int(line.split()[4]) for line in lines[2:4])
-    assert theirs == ours + 3 and lines[-2].split()[:2] == ["speedy", "other.py"]
+    assert theirs == ours + 3 and lines[-2].split()[:2] == [recipe, "other.py"]
     assert exit_status(lambda: bench.bench(["--against", "nowhere.py"])) == 2
     one_line(capsys, "nowhere.py")

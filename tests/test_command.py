@@ -15,7 +15,7 @@ from scipy import stats
 import speedy_cifar as sc
 from lab.shared import tables
 from speedy_cifar.command import main
-from speedy_cifar.recipes.settings import flag
+from speedy_cifar.hyperparameters import flag
 from speedy_cifar.runs.records import (
     CIFAR10_HASH,
     _student_quantile,
@@ -81,14 +81,14 @@ def test_running_out_of_memory_names_the_batch_size(command, capsys, monkeypatch
             raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
         torch.empty(2**60, dtype=torch.uint8)
 
-    monkeypatch.setattr(SCRIPT.Run, "losses", greedy)
+    monkeypatch.setattr(SCRIPT, "logits_of", greedy)
     assert command() == 1
     one_line(capsys, "--batch-size")
 
 
 def test_a_step_that_cannot_fit_is_not_started(command, capsys, patch):
-    patch("ram", lambda: 3e6)  # enough for the images
-    assert command() == 1
+    patch("ram", lambda: 1e7)  # enough for the images
+    assert command("--batch-size", 128) == 1
     one_line(capsys, "--batch-size")
 
 
@@ -131,6 +131,8 @@ def test_all_conflicting_flags_are_named_at_once(capsys):
 
 def test_a_key_that_has_no_effect_is_refused(command, capsys):
     assert command("--muon-lr", 0.1) == 2
+    one_line(capsys, "muon_lr is a setting of fast.py", "--recipe fast")
+    assert command("--muon-lr", 0.1, "--recipe", "fast", "--no-muon") == 2
     one_line(capsys, "muon_lr has no effect")
     assert command("--muon-lr", 0.1, "--recipe", "fast") == 0
 
@@ -179,8 +181,9 @@ def test_a_terminal_gets_a_bar_with_the_time_left(command, capsys, monkeypatch):
 def test_a_checkpoint_repeats_the_run_and_labels_files(tiny, tmp_path, capsys, recipe):
     net, record = train(tiny, recipe)
     sc.save_checkpoint(path := tmp_path / "net.pt", net, record)
-    assert torch.load(path, weights_only=True)["format"] == 2
-    every_view = train(tiny, recipe, tta_share=1.0)[1]["logits"]
+    assert torch.load(path, weights_only=True)["format"] == 3
+    to_all = {"tta_share": 1.0} if "tta_share" in record["hyp"] else {}
+    every_view = train(tiny, recipe, **to_all)[1]["logits"]
     assert sc.predict(*sc.load_checkpoint(path), tiny.test_images, "cpu").equal(every_view)
     files = [str(tmp_path / f"{i}.png") for i in range(40)]
     for file, image in zip(files, tiny.test_images, strict=True):

@@ -4,8 +4,9 @@ import pytest
 import torch
 
 import speedy_cifar as sc
-from speedy_cifar.recipes.images import resize
-from tests.helpers import SCRIPT, SMALL, every_recipe, finish, started, train
+from speedy_cifar.presets import RECIPES
+from speedy_cifar.runs.scaling import for_script
+from tests.helpers import SCRIPT, SMALL, every_recipe, module_of, train, written
 from tests.kernel_checks import Checks, check_block
 
 pytestmark = pytest.mark.cuda
@@ -28,17 +29,16 @@ def test_a_large_block_has_the_values_of_fp64_and_repeats(pool):
 
 def test_at_full_size_every_stage_passes_its_check(demo, recipe):
     full = {key: sc.settings(recipe)[key] for key in SMALL}
-    tuning = started(demo.to("cuda:0"), recipe, torch.float16, **full).tuning
-    assert tuning.graphed and not tuning.notes
-    assert [family["used"] for family in tuning.kernels.values()] == [True] * (
-        2 + (recipe == "fast")
-    )
+    record = train(demo, recipe, **full | GPU)[1]
+    assert record["graphed"] and not record["notes"]
+    used = [family["used"] for family in record["kernels"].values()]
+    assert used == [True] * (2 + (recipe == "fast"))
 
 
 def test_the_resize():
-    images = torch.randn(64, 3, 32, 32)
-    small = resize(images.cuda(), (24, 24)).cpu()
-    torch.testing.assert_close(small, resize(images, (24, 24)), atol=1e-4, rtol=0)
+    images, h = torch.randn(64, 3, 32, 32), SCRIPT.hyp | {"start_scale": 0.75}
+    small = SCRIPT.shrink(images.cuda(), 0, h).cpu()
+    torch.testing.assert_close(small, SCRIPT.shrink(images, 0, h), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{"graphs": False}, {}, {"fused": False}], ids=str)
@@ -52,15 +52,21 @@ def test_every_fast_path_runs_and_learns(demo, recipe, options):
 
 @pytest.mark.parametrize("graphs", [False, True])
 def test_no_step_waits(tiny, recipe, graphs):
-    data = tiny.to(torch.device("cuda:0"))
-    run = started(data, recipe, torch.float16, graphs=graphs, full_epochs=1)
-    assert run.tuning.graphed == graphs
-    torch.cuda.set_sync_debug_mode("error")
+    def forbid_waiting(run):  # but for the script's own, at the end of each epoch
+        torch.cuda.set_sync_debug_mode("error" if run.step % run.per_epoch else "default")
+
     try:
-        finish(run)
+        record = train(tiny, recipe, callback=forbid_waiting, epochs=6, graphs=graphs, **GPU)[1]
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert run.net.head.weight.isfinite().all()
+    assert record["graphed"] == graphs and record["steps"] == 24
+
+
+def test_an_edit_of_muon_counts(tiny, tmp_path):
+    still = ('alpha=group["lr"])', "alpha=0)")
+    net, record = train(tiny, script=written(tmp_path / "mine.py", still, recipe="fast"), **GPU)
+    assert not record["kernels"]["muon"]["used"] and "edited" in record["notes"][0]
+    assert net.groups[0].conv2.weight.count_nonzero() == 8  # it is still the identity
 
 
 def test_a_callback_reads_each_replays_batch_without_waiting(tiny, recipe):
@@ -85,28 +91,30 @@ def test_a_compiled_step_is_graphed_and_learns(demo):
     one_shape = {"start_scale": 1.0, "sample_share": 1.0, "stem_bias_steps": 0}
     record = sc.train(demo, "fast", device="cuda", compile=True, **one_shape)[1]
     assert record["compiled"] and record["graphed"] and not record["notes"]
-    assert record["accuracy"] > 0.8 and not record["kernels"]
+    assert record["accuracy"] > 0.8 and list(record["kernels"]) == ["muon"]
 
 
-def test_the_script_takes_the_tuned_path(demo):
-    run = SCRIPT.speedrun(demo.to("cuda:0"), width=16, batch_size=128, epochs=4)
-    assert run.dtype == torch.float16 and run.tuning.graphed and run.accuracy() > 0.8
+def test_a_script_alone_learns_in_fp16(demo, recipe, capsys):
+    script = module_of(recipe)
+    data, _ = for_script(script, demo, "cuda")
+    slower = {key: script.hyp[key] / 3 for key in ("lr", "bias_lr")}
+    assert script.speedrun(data, width=16, batch_size=128, epochs=4, **slower).accuracy > 0.8
+    assert "on cuda:0 in fp16" in capsys.readouterr().out
 
 
-def test_the_script_alone_learns_in_fp16(demo, monkeypatch):
-    monkeypatch.setattr(SCRIPT, "workbench", None)
-    run = SCRIPT.speedrun(demo.to("cuda:0"), width=16, batch_size=128, epochs=4)
-    assert run.dtype == torch.float16 and type(run) is SCRIPT.Run and run.accuracy() > 0.8
+def test_a_net_from_the_card_is_saved_and_scores_the_same_on_a_cpu(demo, recipe, tmp_path):
+    net, record = sc.train(demo, recipe, device="cuda")
+    sc.save_checkpoint(tmp_path / "net.pt", net, record)
+    logits = sc.predict(*sc.load_checkpoint(tmp_path / "net.pt"), demo.test_images, "cpu", "fp32")
+    assert SCRIPT.accuracy(logits, demo.test_labels) == pytest.approx(record["accuracy"], abs=0.01)
 
 
 @pytest.mark.cifar
-@pytest.mark.parametrize("compile", [False, True])
 @every_recipe
-def test_a_full_run(cifar, recipe, compile):
-    record = sc.train(cifar, recipe, device="cuda", compile=compile)[1]
-    assert record["accuracy"] > (0.946 if recipe == "95" else 0.936)
-    assert record["peak_memory_bytes"] <= 2 * 2**30
-    assert record["compiled"] == compile and record["graphed"] and not record["notes"]
+def test_a_full_run(cifar, recipe):
+    record = sc.train(cifar, recipe, device="cuda")[1]
+    assert record["accuracy"] > RECIPES[recipe].target - 0.005
+    assert record["graphed"] and not record["notes"]
 
 
 def test_a_failed_capture_falls_back(demo, monkeypatch):

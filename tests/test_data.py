@@ -15,8 +15,10 @@ from PIL import Image
 
 import speedy_cifar as sc
 from speedy_cifar.command import main
+from speedy_cifar.data import sets
+from speedy_cifar.runs.scaling import for_script
 from tests.datasets import arrays, encoded, write_cifar, write_folders
-from tests.helpers import one_line, same_weights, started, train
+from tests.helpers import SCRIPT, one_line, same_weights, train
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 30730000\n"
 PAGE = b"<!doctype html><title>403 Forbidden</title>"
@@ -39,8 +41,7 @@ def test_the_real_cifar_has_its_known_values(cifar):
     assert cifar.test_labels[:4].tolist() == [3, 8, 8, 0]
     assert cifar.train_labels.bincount().tolist() == [5000] * 10
     known = torch.tensor([[0.4914, 0.4822, 0.4465], [0.2470, 0.2435, 0.2616]])
-    run = started(cifar, whiten=False, batch_size=1024)
-    assert (torch.stack([run.mean, run.std]).flatten(1) / 255 - known).abs().max() < 1e-4
+    assert (torch.tensor(for_script(SCRIPT, cifar, "cpu")[1]) / 255 - known).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("form", ["bin", "py2", 2, 4, 5])
@@ -144,7 +145,7 @@ def test_npz_as_people_save_it(keys, size, layout, dtype, labels, fortran):
         ({"x_test": np.full((2, 9, 9), -0.5)}, "pixels"),
         ({"x_test": np.full((2, 9, 9), np.nan)}, "pixels"),
         ({"x_test": np.zeros((2, 10, 10))}, "differ"),
-        ({"x_train": np.zeros((6, 81))}, "shape"),
+        ({"x_train": np.zeros((6, 80))}, "shape"),
         ({"x_train": np.zeros((6, 8, 8))}, "--image-size"),
     ],
 )
@@ -242,3 +243,21 @@ def test_the_held_out_tenth_does_not_depend_on_the_form(tmp_path):
     np.savez(tmp_path / "a.npz", images=x, labels=y)
     a, b = map(sc.load_data, (tmp_path / "a.npz", write_folders(tmp_path / "f", x, y)))
     assert a.test_images.equal(b.test_images) and a.test_labels.bincount().tolist() == [1] * 12
+
+
+@pytest.mark.parametrize(
+    "line, file",
+    [
+        ("0::/slurm/job/step", "slurm/job/memory.max"),
+        ("7:memory:/slurm/job", "memory/slurm/job/memory.limit_in_bytes"),
+        ("0::/", "memory.max"),
+    ],
+)
+def test_the_memory_is_that_of_the_processs_own_cgroup(tmp_path, monkeypatch, line, file):
+    (tmp_path / "cgroup").write_text(f"3:cpu:/other\n{line}\n")
+    for name, text in {"memory.max": "max", "other/memory.max": "1", file: "123456"}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    monkeypatch.setattr(sets, "_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr(sets, "_CGROUP_ROOT", tmp_path)
+    assert sets.ram() == 123456

@@ -13,6 +13,7 @@ import pytest
 from torchvision.datasets import CIFAR10, CIFAR100, utils
 
 import speedy_cifar as sc
+from speedy_cifar.data.formats.cifar import CLASSES
 from speedy_cifar.scripts import script_of
 from tests.datasets import arrays, write_cifar
 from tests.helpers import SCRIPT
@@ -33,7 +34,7 @@ def server(tmp_path, monkeypatch):
     for kind, classes in ((CIFAR10, 10), (CIFAR100, 100)):
         folder = write_cifar(tmp_path / f"{classes}" / kind.base_folder, X, Y, classes, "py2")
         if kind is CIFAR10:
-            (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": SCRIPT.CLASSES}))
+            (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": CLASSES}))
             monkeypatch.setitem(kind.meta, "md5", md5_of(folder / "batches.meta"))
             for split in ("train_list", "test_list"):
                 sums = [(name, md5_of(folder / name)) for name, _ in getattr(kind, split)]
@@ -63,7 +64,7 @@ def md5_of(path):
 @either_loader
 def test_it_downloads_once_and_then_uses_its_cache(server, load):
     for _ in range(2):
-        assert (load().train_images.permute(0, 2, 3, 1).cpu().numpy() == X[:25]).all()
+        assert (sc.load_data(load()).train_images.permute(0, 2, 3, 1).numpy() == X[:25]).all()
     assert server.asked == [f"/{CIFAR10.filename}"] * ONE_DOWNLOAD
 
 
@@ -74,7 +75,7 @@ def test_a_failed_download_names_the_way_out_and_the_next_try_works(server, load
     archive.rename("whole")
     if served:
         archive.write_bytes(served)
-    with pytest.raises(ValueError, match="cannot download CIFAR-10.*--data"):
+    with pytest.raises(ValueError, match="cannot download .*cifar-10.*--data"):
         load()
     Path("whole").replace(archive)
     assert len(load().train_labels) == 25
@@ -90,7 +91,7 @@ def test_a_copy_in_a_usual_place_is_found(server, load, place):
 def test_the_script_unpickles_only_the_official_files(server):
     folder = Path("10", CIFAR10.base_folder)
     (folder / "data_batch_2").write_bytes(b"cos\nmkdir\n(S'sprung'\ntR.")
-    with pytest.raises(ValueError, match="data_batch_2 is missing or damaged"):
+    with pytest.raises(ValueError, match="data_batch_2 is missing, cut short or damaged"):
         SCRIPT.load_cifar10(folder)
     assert not Path("sprung").exists()
 
@@ -106,10 +107,31 @@ def test_cifar100_is_downloaded_or_found_unless_a_path_has_that_name(server):
     assert len(sc.load_data("cifar100").classes) == 10
 
 
-def test_several_workers_download_once(server):
+@either_loader
+def test_three_that_start_at_once_each_get_the_set(server, load, monkeypatch):
+    together, unpack = threading.Barrier(3, timeout=60), utils.extract_archive
+    monkeypatch.setattr(utils, "extract_archive", lambda *a: (unpack(*a), together.wait()))
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda _: len(sc.load_data().train_labels), range(3))) == [25] * 3
-    assert len(server.asked) == ONE_DOWNLOAD
+        assert list(pool.map(lambda _: len(load().train_labels), range(3))) == [25] * 3
+    assert [path.name for path in SCRIPT.CACHE.iterdir()] == [CIFAR10.base_folder]
+
+
+@either_loader
+def test_a_stalled_and_then_interrupted_download_does_not_hold_up_another(
+    server, load, monkeypatch
+):
+    def stall_once(archive, *args):
+        monkeypatch.setattr(utils, "extract_archive", unpack)
+        Path(archive).with_name(CIFAR10.base_folder).mkdir()
+        Path(archive).with_name(CIFAR10.base_folder).joinpath("data_batch_1").write_bytes(b"half")
+        counts.append(len(load().train_labels))
+        raise KeyboardInterrupt
+
+    unpack, counts = utils.extract_archive, []
+    monkeypatch.setattr(utils, "extract_archive", stall_once)
+    with pytest.raises(KeyboardInterrupt):
+        load()
+    assert counts == [len(load().train_labels)] == [25]
 
 
 def test_a_download_cannot_be_found_until_it_is_unpacked(server, monkeypatch):

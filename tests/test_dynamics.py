@@ -12,7 +12,7 @@ from tests.helpers import train
 
 
 def test_it_records_every_measure_and_changes_nothing(tiny, recipe):
-    dynamics, options = Dynamics(probe=64), {"epochs": 5, "ema_epochs": 4}
+    dynamics, options = Dynamics(probe=64), {"epochs": 5, "ema_from": 0.2}
     watched = train(tiny, recipe, callback=dynamics, **options)[1]
     assert watched["logits"].equal(train(tiny, recipe, **options)[1]["logits"])
     for measure in MEASURES:
@@ -28,12 +28,12 @@ def test_the_measures_of_a_model_whose_truth_is_known(tiny):
         return nn.Sequential(conv, nn.ReLU(), nn.Flatten(), nn.Linear(3600, classes))
 
     def make_optimizer(net):
-        return torch.optim.SGD(net.parameters(), lr=1e-5)
+        return torch.optim.SGD(net.parameters(), lr=5e-3)
 
     own, dynamics = {"make_model": make_model, "make_optimizer": make_optimizer}, Dynamics()
-    train(tiny, callback=dynamics, warmup=0, final_lr_ratio=1, **own)
+    train(tiny, callback=dynamics, warmup=0, start_scale=1, final_lr_ratio=1, **own)
     (sample,) = dynamics.samples
-    step = 1e-5 * sample["gradient_norm"]["0.weight"] / sample["weight_norm"]["0.weight"]
+    step = 5e-3 * sample["gradient_norm"]["0.weight"] / sample["weight_norm"]["0.weight"]
     assert sample["update_ratio"]["0.weight"] == pytest.approx(step, rel=1e-2)
     assert sample["dead_channels"] == {"0": 0.25}
 

@@ -9,7 +9,7 @@ import torch
 import speedy_cifar as sc
 from lab import gpu
 from speedy_cifar.command import exit_status
-from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.presets import RECIPES
 from speedy_cifar.runs.records import read_results
 from tests.helpers import one_line, python
 
@@ -63,7 +63,8 @@ def test_every_recipe_is_run_in_every_way():
     ways = ("first", "eager", "graphed", "unfused", "compiled")
     names = [part.name for part in gpu._parts(list(RECIPES), 3)]
     assert {f"{recipe} {way}" for recipe in RECIPES for way in ways} < set(names)
-    assert (names[3], names[-1]) == ("tests", "profile") and gpu._parse([]).seconds < 580
+    assert (names[len(RECIPES)], names[-1]) == ("tests", "profile")
+    assert gpu._parse([]).seconds < 580
 
 
 @pytest.mark.slow

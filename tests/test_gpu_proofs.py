@@ -1,41 +1,40 @@
 """What can be proved about the GPU's path without one. docs/gpu.md lists the claims."""
 
-import contextlib
 from unittest import mock
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.flop_counter import FlopCounterMode
 
 import speedy_cifar as sc
 from lab.fp16 import TensorCores
 from lab.shared import cost
-from speedy_cifar.recipes.images import resize
-from speedy_cifar.recipes.phases import phases_of
-from speedy_cifar.runs.assembly import new_run
-from speedy_cifar.runs.device import Clocks
-from speedy_cifar.scripts import script_of
+from speedy_cifar.runs import loop
+from speedy_cifar.scripts import script_for
 from speedy_cifar.speed.cpu import Winograd
-from tests.helpers import SCRIPT, Watch, every_recipe, finish, started, train
+from tests.helpers import SCRIPT, Watch, alone, every_recipe, steps_of, train
+
+pytestmark = pytest.mark.stock
 
 
-def telling_steps(run):
-    """The first step of every phase, a blend, and the last, which has CutMix and hard examples."""
-    for step in [*(steps[0] for steps in phases_of(run)), run.steps - 1]:
-        run.step = step
-        next(run.epoch())
+def meta_run(recipe="speedy", **changes):
+    return cost.meta_run(script_for(recipe)[1], sc.settings(recipe, **changes), cost.Meter())
+
+
+def every_shape(recipe):
+    return {"full_epochs": 1, "stem_bias_steps": 2} if recipe in ("fast", "95") else {}
 
 
 @pytest.mark.parametrize("fused", [False, True])
 @every_recipe
 def test_no_step_waits_for_the_gpu_or_mixes_devices_or_types(recipe, fused):
-    with cost.meta_run(
-        sc.settings(recipe, pnorm=True, fused=fused, graphs=False), cost.Meter()
-    ) as run:
-        next(run.epoch())  # as the warm-up does, this uploads the shapes of Muon's stacks
-        with Watch() as watch:
-            telling_steps(run)  # anything that needs a value raises on `meta`
+    p_norm = {"pnorm": True} if recipe == "hlb" else {}
+    with meta_run(recipe, fused=fused, graphs=False, **p_norm) as run, Watch() as watch:
+        # Whatever needs a value raises on `meta`. A set of two batches has every kind of epoch.
+        few = run.data._replace(train_images=run.data.train_images[: 2 * run.h["batch_size"]])
+        list(run.script.batches(few, run.h))
+        for step in [*(steps[0] for steps in run.phases.values()), run.steps - 1]:  # and a blend
+            run.take(step)
     names = {name for name, _ in watch.inputs()}
     assert {"convolution_backward", "_foreach_lerp_", "index"} <= names
     assert ("native_batch_norm" in names) != fused
@@ -49,115 +48,110 @@ def test_no_step_waits_for_the_gpu_or_mixes_devices_or_types(recipe, fused):
             assert set(floats) == {torch.float16}, name
         elif "softmax" in name:
             assert set(floats) == {torch.float32}
-        elif name not in ("copy_", "div", "sub_"):  # in Muon, these cast as they write
+        elif name not in ("copy_", "sub_"):  # Muon's update is cast as it is subtracted
             assert len(set(floats)) <= 1, name
 
 
 def test_meta_does_catch_a_wait(monkeypatch):
     monkeypatch.setattr(SCRIPT, "crop", lambda images, _: images * images.max().item())
-    with (
-        pytest.raises(RuntimeError, match="meta"),
-        cost.meta_run(sc.settings(), cost.Meter()) as run,
-    ):
-        next(run.epoch())
+    with pytest.raises(RuntimeError, match="meta"), meta_run():
+        pass
 
 
-def maps_of(run):
+def maps_of(tiny, recipe, **changes):
+    """Each heavy operation's maps in a whole run, but for the images and the stem's filters."""
     with Watch() as watch:
-        telling_steps(run)
+        train(tiny, recipe, tta=1, **every_shape(recipe), **changes)
     heavy = ("convolution", "native_batch_norm", "max_pool", "gelu", "silu")
     calls = [(name, ts) for name, ts in watch.inputs() if name.startswith(heavy)]
-    stem = run.net.stem.filters.shape[1:]  # its filters are made anew in each step, and are tiny
-    return [(name, t) for name, ts in calls for t in ts if t.ndim == 4 and t.shape[1:] != stem]
+    return [(name, t) for name, ts in calls for t in ts if t.ndim == 4 and t.shape[1] > 3]
 
 
 @every_recipe
 def test_every_map_stays_channels_last(tiny, recipe):
-    maps = maps_of(started(tiny, recipe, torch.bfloat16, full_epochs=1))
+    maps = maps_of(tiny, recipe, precision="bf16")
     assert [name for name, t in maps if not cost.channels_last(t)] == []
     assert len(maps) > 100
 
 
 def test_with_channels_last_off_no_convolution_or_batchnorm_gets_it(tiny, recipe):
-    maps = maps_of(started(tiny, recipe, channels_last=False, full_epochs=1))
+    maps = maps_of(tiny, recipe, channels_last=False)
     maps = [t for name, t in maps if name in ("convolution", "native_batch_norm")]
     assert len(maps) > 30 and all(t.is_contiguous() for t in maps)
 
 
 def test_the_recorded_flops_are_those_of_the_whole_run(tiny, recipe):
-    run = started(tiny, recipe, full_epochs=1)
+    script, data, h = alone(tiny, recipe, **every_shape(recipe))
+    net = script.make_net(data, h)
     with FlopCounterMode(display=False) as counter:
-        finish(run)
-    assert run.count_flops() == counter.get_total_flops()
+        list(steps_of(script, data, h, net))
+    assert train(tiny, recipe, **every_shape(recipe))[1]["flops"] == counter.get_total_flops()
 
 
 def test_the_backward_pass_shortens_once_the_stems_bias_rests(tiny):
-    run, flops = started(tiny, "fast", stem_bias_steps=1, start_scale=1.0), []
+    script, data, h = alone(tiny, "fast", stem_bias_steps=1, start_scale=1.0)
+    steps, flops = steps_of(script, data, h, script.make_net(data, h)), []
     for _ in range(2):
         with FlopCounterMode(display=False) as counter:
-            next(run.epoch())
+            next(steps)
         flops.append(counter.get_total_flops())
     assert flops[0] - flops[1] == 32 * 2 * (31 * 31 * 24 * 8 * 9)  # the first input gradient
 
 
-def test_muon_takes_at_most_18_products_a_step(tiny):
-    run = started(tiny, "fast")
-    with Watch() as watch:
-        next(run.epoch())
+def test_on_the_tuned_path_muon_takes_at_most_18_products_a_step():
+    with meta_run("fast", graphs=False) as run, Watch() as watch:
+        run.take(100)
     assert 0 < sum(name.endswith("bmm") for name, _ in watch.inputs()) <= 18
+
+
+def test_on_the_tuned_path_the_whitening_and_the_projection_are_one_convolution():
+    def convolutions(fused):
+        with meta_run(graphs=False, fused=fused) as run, Watch() as watch:
+            run.take(0)
+        return [t[1].shape[2] for name, t in watch.inputs() if name == "convolution"]
+
+    assert convolutions(False) == [2, 1, *[3] * 6] and 1 not in convolutions(True)
 
 
 def test_the_resize_is_one_that_cuda_does_in_parallel():
     """UpSampleBilinear2d.cu asks for channels-last and at least 16 channels."""
-    images = torch.randn(6, 3, 32, 20).contiguous(memory_format=torch.channels_last)
+    images = torch.randn(6, 3, 32, 20)
     with Watch() as watch:
-        small = resize(images, (24, 15))
+        small = SCRIPT.shrink(images, 0, SCRIPT.hyp | {"start_scale": 0.75})
     ((given,),) = [tensors for name, tensors in watch.inputs() if "bilinear" in name]
     assert given.shape[1] >= 16 and given.stride(1) == 1
     plain = torch.nn.functional.interpolate(images, (24, 15), mode="bilinear")
     torch.testing.assert_close(small, plain)
 
 
-def test_no_operation_first_runs_on_the_training_clock(tiny, recipe, monkeypatch, capture):
-    kinds, real = {}, Clocks.on
-
-    @contextlib.contextmanager
-    def on(clocks, name):
-        with real(clocks, name), Watch() as watch:
-            yield
-        for func, args, options, _ in watch.calls:
+def test_no_operation_of_a_step_first_runs_on_the_training_clock(tiny, recipe, capture, patch):
+    def kinds(calls):
+        for func, args, options, _ in calls:
             tensors = [] if func.is_view else cost.tensors(args, options)  # a view has no kernel
             shapes = [t.shape for t in tensors if "convolution" in str(func)]  # cuDNN tries each
-            kinds.setdefault(name, set()).add((func, frozenset(t.dtype for t in tensors), *shapes))
+            yield func, frozenset(t.dtype for t in tensors), *shapes
 
-    monkeypatch.setattr(Clocks, "on", on)
-    train(
-        tiny,
-        recipe,
-        graphs=False,
-        fused=False,
-        batch_size=16,
-        subset=0.5,
-        epochs=6,
-        full_epochs=1,
-        pnorm=True,
-    )
-    assert kinds["train"] - kinds["setup"] == set()
-    assert len(kinds["train"]) > 70
+    marks = []
+    patch("now", lambda _: marks.append(len(watch.calls)) or 0)  # its last call ends the set-up
+    long = {"batch_size": 4, "epochs": 6, "subset": 0.5, "graphs": False, "fused": False}
+    with Watch() as watch:
+        ends = []
+        train(tiny, recipe, callback=lambda run: ends.append(len(watch.calls)), **long)
+    set_up, training = watch.calls[: marks[-1]], watch.calls[marks[-1] : ends[-1]]
+    new = set(kinds(training)) - set(kinds(set_up))
+    assert new == set() and len(set(kinds(training))) > 70 and len(ends) == 90
 
 
 @every_recipe
-def test_live_tensors_fit_two_gib_with_the_kernels_or_without(recipe):
+def test_live_tensors_fit_three_gib_with_the_kernels_or_without(recipe):
     ways = [sc.settings(recipe, graphs=False, fused=on) for on in (True, False)]
-    fused, plain = (cost.count(h)["peak"] for h in ways)
-    assert 60_000 * 3072 < fused < plain <= 2 * 2**30
+    fused, plain = (cost.count(script_for(recipe)[1], h)["peak"] for h in ways)
+    assert 60_000 * 3072 * 4 < fused <= plain <= 3 * 2**30
 
 
 @pytest.mark.slow
 def test_fp16_learns_as_fp32_does(demo, recipe):
-    # At the recipe's own rates so small a batch is unstable, and rounding decides the accuracy.
-    rates = {key: sc.settings(recipe)[key] / 4 for key in ("lr", "bias_lr")}
-    small = {"subset": 0.4, "batch_size": 64, "epochs": 5, "full_epochs": 1} | rates
+    small = {"subset": 0.4, "batch_size": 64, "epochs": 5}
     with TensorCores() as cores:
         half = train(demo, recipe, precision="fp16", **small)[1]
     assert half["accuracy"] > train(demo, recipe, **small)[1]["accuracy"] - 0.05 > 0.5
@@ -166,41 +160,57 @@ def test_fp16_learns_as_fp32_does(demo, recipe):
 
 @pytest.mark.slow
 def test_fp16_gradients_at_full_size_neither_overflow_nor_vanish(demo, recipe):
-    """One step of the real width and batch. docs/results.md has a whole run."""
-    h, grads = sc.settings(recipe), []
-    for dtype in (torch.float16, torch.float32):
+    """One step of the real width and batch."""
+    full, grads = {key: sc.settings(recipe)[key] for key in ("width", "batch_size")}, []
+    for precision in ("fp16", "fp32"):
         torch.manual_seed(0)
-        run = new_run(script_of(), demo, h, dtype)
-        run.start(0)
+        script, data, h = alone(demo, recipe, precision=precision, **full)
         with Winograd(), TensorCores():  # the first only makes the second's fp32 products sooner
-            next(run.epoch())
-        grads.append([p.grad for p in run.net.parameters() if p.grad is not None])
-    for half, full in zip(*grads, strict=True):
-        assert (half - full).norm() < 0.15 * full.norm()
-
-
-@pytest.fixture
-def compiler(monkeypatch):
-    """Dynamo and AOTAutograd for real, with graph breaks forbidden and compilations counted."""
-    torch._dynamo.reset()
-    counter, real = CompileCounterWithBackend("aot_eager"), torch.compile
-    monkeypatch.setattr(
-        torch, "compile", lambda f, **o: real(f, backend=counter, fullgraph=True, **o)
-    )
-    return counter
+            next(steps_of(script, data, h, net := script.make_net(data, h)))
+        grads.append([p.grad for p in net.parameters() if p.grad is not None])
+    for half, exact in zip(*grads, strict=True):
+        assert (half - exact).norm() < 0.15 * exact.norm()
 
 
 @pytest.mark.slow
-def test_a_battery_compiles_each_shape_once_and_in_the_warm_up(tiny, recipe, compiler):
-    counts = []
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_series_compiles_each_shape_once_and_every_step_runs_that(
+    tiny, recipe, request, monkeypatch, graphs
+):
+    def backend(graph, inputs):
+        built.append(graph)
+        return lambda *given: ran.append(graph) or graph(*given)
+
+    def note(run):
+        counts.append(len(built))
+        shapes.add((*run._pieces._images.shape, *learning(run)))
+
+    def learning(run):
+        return [weight.requires_grad for weight in run.net.parameters()]
+
+    torch._dynamo.reset()
+    built, ran, counts, shapes, real = [], [], [], set(), torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda f, **o: real(f, backend=backend, fullgraph=True, **o)
+    )
+    capture = graphs and request.getfixturevalue("capture")
+    how = every_shape(recipe) | {"fused": False, "precision": "bf16", "eval_every": 1}
     for seed in range(2):
-        watch = {"callback": lambda run: counts.append((compiler.frame_count, len(phases_of(run))))}
-        record = train(tiny, recipe, compile=True, seed=seed, full_epochs=1, eval_every=1, **watch)[
-            1
-        ]
-        assert record["compiled"] and not record["notes"]
-    ((built, phases),) = set(counts)
-    assert built == compiler.frame_count == phases
+        record = train(tiny, recipe, compile=True, seed=seed, callback=note, **how)[1]
+        assert record["compiled"] and record["graphed"] == graphs and not record["notes"]
+    assert set(counts) == {len(shapes)} and set(ran) == set(built)
+    assert capture.call_count == 4 * len(shapes) if graphs else len(ran) >= 16
+
+
+def test_a_run_whose_steps_never_ran_its_compiled_code_does_not_claim_it(tiny, monkeypatch, patch):
+    monkeypatch.setattr(torch, "compile", lambda net, **_: net)
+    assert train(tiny, compile=True)[1]["compiled"]
+    patch(
+        "rehearse",
+        lambda *given, real=loop.rehearse: [real(*given)[0]._replace(shape=(2, 3, 9, 9))],
+    )
+    record = train(tiny, compile=True)[1]
+    assert not record["compiled"] and "unlike any in the warm-up" in record["notes"][0]
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """The tuned path on a CPU, through stand-ins. tests/test_cuda.py has the real graphs."""
 
 import random
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -9,15 +10,17 @@ import torch
 from torch import nn
 
 import speedy_cifar as sc
-from speedy_cifar.command import tuned
 from speedy_cifar.scripts import script_of
 from speedy_cifar.speed import graphs
 from tests import pretend
-from tests.helpers import SCRIPT, SMALL, Watch, every_recipe, finish, started, stock, train, written
+from tests.helpers import Watch, every_recipe, stock, train, written
 
 PLAIN = {"graphs": False, "fused": False}
 BRIEF = {"epochs": 1.5, "batch_size": 16, "subset": 0.5}
-EVERY_PHASE = BRIEF | {"epochs": 3, "full_epochs": 1, "stem_bias_steps": 1, "pnorm": True}
+EVERY_PHASE = {
+    "speedy": BRIEF | {"epochs": 3, "pnorm": True},
+    "fast": BRIEF | {"epochs": 3, "full_epochs": 1, "stem_bias_steps": 1},
+}
 
 
 def assert_alike(net, plain):
@@ -25,7 +28,7 @@ def assert_alike(net, plain):
 
 
 def test_every_step_is_a_replay_and_the_result_is_the_plain_one(tiny, recipe, capture, monkeypatch):
-    plain = train(tiny, recipe, **PLAIN | EVERY_PHASE)[0]
+    plain = train(tiny, recipe, **PLAIN | EVERY_PHASE[recipe])[0]
     assert not capture.called
     counts, real = [], graphs._Replay.apply
     monkeypatch.setattr(graphs._Replay, "apply", replay := mock.Mock(side_effect=real))
@@ -34,7 +37,7 @@ def test_every_step_is_a_replay_and_the_result_is_the_plain_one(tiny, recipe, ca
         counts.append(replay.call_count)
         run.test()
 
-    net, record = train(tiny, recipe, fused=False, callback=count, **EVERY_PHASE)
+    net, record = train(tiny, recipe, fused=False, callback=count, **EVERY_PHASE[recipe])
     assert record["graphed"] and not record["notes"] and set(np.diff(counts)) == {1}
     assert_alike(net, plain)
     torch.testing.assert_close(net.head.weight.grad, plain.head.weight.grad)
@@ -45,8 +48,8 @@ def test_set_up_makes_few_captures_and_nothing_in_fp64(tiny, recipe, card, captu
     """With the recipe's own schedule. cuDNN would search anew for a convolution in fp64."""
     own = {"epochs": sc.settings(recipe)["epochs"], "batch_size": 4}
     with Watch() as watch:
-        run = started(tiny, recipe, **own)
-    assert run.tuning.graphed and not run.tuning.notes and 2 <= capture.call_count <= 12
+        record = train(tiny, recipe, callback=lambda run: run.stop(), **own)[1]
+    assert record["graphed"] and not record["notes"] and 2 <= capture.call_count <= 12
     convolved = [t for name, tensors in watch.inputs() if "conv" in name for t in tensors]
     assert {tensor.dtype for tensor in convolved} == {torch.float32}
 
@@ -103,16 +106,28 @@ def test_a_wrong_replay_is_not_trusted(tiny, capture, monkeypatch, capsys, repla
     assert record["logits"].equal(train(tiny, **PLAIN | BRIEF)[1]["logits"])
 
 
-def test_a_failed_capture_is_mended_and_the_run_is_the_plain_one(tiny, capture, patch):
-    def the_third_fails(graph, **_):
+def test_after_a_failed_capture_the_generator_and_the_pool_are_mended(tiny, capture, monkeypatch):
+    """Against stand-ins for PyTorch's own state, which a failed capture leaves as capturing."""
+
+    def the_third_fails(graph, pool, **_):
         if capture.call_count == 3:
+            generator.state, failed["pool"] = "capturing", pool
             raise RuntimeError("the capture was invalidated")
         return graph
 
+    failed, calls = {}, []
+    generator = SimpleNamespace(state="usual", clone_state=lambda: "a clone")
+    generator.graphsafe_set_state = lambda state: setattr(generator, "state", state)
+    monkeypatch.setattr(torch.cuda, "default_generators", [generator])
+    for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
+        monkeypatch.setattr(torch._C, name, lambda *a, n=name: calls.append((n, *a)), raising=False)
     capture.side_effect = the_third_fails
-    patch("_mend_failed_capture", mend := mock.Mock())
     record = train(tiny, "fast", fused=False, **BRIEF)[1]
-    assert mend.call_count == 1 and not record["graphed"] and "invalidated" in record["notes"][0]
+    assert generator.state == "a clone"
+    assert calls == [
+        (name, 0, failed["pool"]) for name in ("_cuda_endAllocateToPool", "_cuda_releasePool")
+    ]
+    assert not record["graphed"] and "invalidated" in record["notes"][0]
     assert record["logits"].equal(train(tiny, "fast", **PLAIN | BRIEF)[1]["logits"])
 
 
@@ -196,11 +211,3 @@ def test_a_hook_from_the_start_fires_in_every_step(tiny, card):
     hooked = changed(lambda net: net.head.register_forward_hook(lambda *_: fired.append(1)))
     record = train(tiny, callback=lambda run: counts.append(len(fired)), **BRIEF | hooked)[1]
     assert set(np.diff(counts)) == {1} and "has a hook" in record["notes"][0]
-
-
-def test_the_script_alone_takes_the_tuned_path_on_a_card(tiny, card):
-    run = tuned(SCRIPT.Run)(tiny, SCRIPT.hyp | SMALL | {"width": 16}, torch.float32)
-    run.warm_up()
-    run.start(0)
-    assert run.tuning.graphed and not run.tuning.notes and card.keys() == {"groups", "stem"}
-    assert finish(run).step == 8

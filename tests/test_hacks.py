@@ -13,17 +13,15 @@ import speedy_cifar as sc
 from lab.fp16 import TensorCores
 from lab.shared import common
 from speedy_cifar.command import main, parse
-from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.presets import RECIPES
 from speedy_cifar.scripts import script_of
 from tests.helpers import (
     FLAGS,
     SCRIPT,
-    documented_edits,
+    alone,
     one_line,
-    started,
     stock,
     train,
-    written,
 )
 
 
@@ -66,7 +64,8 @@ def test_hooks_fire_in_every_step_and_see_whole_maps(tiny):
         for layer in (net.groups[1], net.groups[0].conv1):
             layer.register_forward_hook(lambda _, x, y: shapes.append(tuple(y.shape[1:])))
 
-    train(tiny, make_model=stock(change=change), callback=lambda _: counts.append(len(shapes)))
+    own = {"make_model": stock(change=change), "callback": lambda _: counts.append(len(shapes))}
+    train(tiny, start_scale=1, **own)
     assert set(np.diff(counts)) == {2} and (8, 31, 31) in shapes
 
 
@@ -92,9 +91,9 @@ def test_the_trained_net_can_be_traced_and_pickled(trained):
 @pytest.mark.parametrize("wrap", [nn.Sequential, nn.DataParallel])
 def test_a_wrapped_net_trains_as_a_bare_one(tiny, recipe, wrap, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    wrapped = train(tiny, recipe, make_model=lambda *n: wrap(stock(recipe)(*n)), pnorm=True)[1]
+    wrapped = train(tiny, recipe, make_model=lambda *n: wrap(stock(recipe)(*n)))[1]
     assert wrapped["whitened"]
-    assert wrapped["logits"].equal(train(tiny, recipe, pnorm=True)[1]["logits"])
+    assert wrapped["logits"].equal(train(tiny, recipe)[1]["logits"])
 
 
 def test_the_record_says_when_nothing_was_whitened(tiny):
@@ -107,7 +106,7 @@ def test_a_loaded_net_keeps_its_whitening(tiny, tmp_path, recipe):
     sc.save_checkpoint(path := tmp_path / "net.pt", net, record)
     other = tiny._replace(train_images=tiny.train_images.transpose(2, 3) // 2)
     tuned = train(other, recipe, make_model=lambda *_: sc.load_checkpoint(path)[0])[0]
-    assert tuned.stem.filters.equal(net.stem.filters)
+    assert tuned.whiten.weight.equal(net.whiten.weight)
     assert not tuned.head.weight.equal(net.head.weight)
 
 
@@ -118,7 +117,7 @@ def test_evaluating_in_a_callback_changes_nothing(tiny, recipe, look):
 
 def test_a_whole_number_as_a_default_still_allows_fractions(monkeypatch):
     monkeypatch.setitem(SCRIPT.hyp, "epochs", 1)
-    assert sc.settings("fast")["epochs"] == RECIPES["fast"]["epochs"]
+    assert sc.settings("hlb")["epochs"] == RECIPES["hlb"].changes["epochs"]
     assert parse(["--epochs", "0.5"], script_of())[1] == {"epochs": 0.5}
 
 
@@ -164,43 +163,17 @@ def test_a_numpy_integer_is_a_seed(tiny):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["demo", pytest.param("cifar", marks=pytest.mark.cifar)])
-def test_grey_saved_as_rgb_is_learnt_as_grey_is(request, source):
+def test_grey_saved_as_rgb_is_learnt_as_grey_is(request, recipe, source):
     images, labels = (tensor[:2500] for tensor in request.getfixturevalue(source)[:2])
     grey, scores = images.float().mean(1, keepdim=True).byte(), []
     for x in (grey, grey.expand(-1, 3, -1, -1)):
         data = x[:1500], labels[:1500], x[1500:], labels[1500:]
-        runs = [train(data, "fast", width=16, batch_size=50, epochs=3, seed=s) for s in range(3)]
+        runs = [train(data, recipe, width=16, batch_size=50, epochs=3, seed=s) for s in range(3)]
         scores.append(np.mean([record["accuracy"] for _, record in runs]))  # seeds differ by 0.05
     assert scores[1] > scores[0] - 0.05 > 0.35
 
 
 @pytest.mark.cifar
-def test_no_filter_of_cifar_is_blind(cifar):
-    filters = started(cifar, "fast", batch_size=1024).net.stem.filters
-    assert torch.linalg.matrix_rank(filters.flatten(1)) == 12
-
-
-EDITS = documented_edits()
-
-
-@pytest.mark.parametrize("title", EDITS)
-def test_a_documented_edit_counts_and_keeps_the_graphs_and_kernels(
-    tiny, recipe, tmp_path, card, title
-):
-    script, plain = written(tmp_path / "mine.py", *EDITS[title]), {"graphs": False, "fused": False}
-    brief = {"epochs": 0.75, "start_scale": 1.0, "width": 16, "loss_scale": 32}
-    record = train(tiny, recipe, script=script, **brief)[1]
-    assert record["graphed"] and not record["notes"] and record["kernels"]["groups"]["used"]
-    expected = train(tiny, recipe, script=script, **brief, **plain)[1]["logits"]
-    torch.testing.assert_close(record["logits"], expected, atol=1e-4, rtol=1e-3)
-    assert not expected.equal(train(tiny, recipe, **brief, **plain)[1]["logits"])
-
-
-def test_the_manual_has_five_edits():
-    assert len(EDITS) == 5
-
-
-def test_a_key_that_the_workbench_has_too_is_refused(monkeypatch):
-    monkeypatch.setitem(SCRIPT.hyp, "contrast", 2.0)
-    with pytest.raises(sc.BadInput, match="'contrast'.*rename"):
-        sc.settings()
+def test_no_filter_of_cifar_is_blind(cifar, recipe):
+    script, data, h = alone(cifar, recipe)
+    assert torch.linalg.matrix_rank(script.whitening(data.train_images, h).flatten(1)) == 12

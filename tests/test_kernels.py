@@ -14,9 +14,11 @@ from lab import builds
 from lab.fp16 import TensorCores
 from lab.shared import cost
 from speedy_cifar.data.sets import Data
-from speedy_cifar.speed import block
-from speedy_cifar.speed.twin import fused
-from tests.helpers import SMALL, python, started, train, written
+from speedy_cifar.scripts import script_of
+from speedy_cifar.speed import block, launch
+from speedy_cifar.speed.fusion import fused
+from speedy_cifar.speed.launch import tl
+from tests.helpers import FAST, SMALL, python, train, written
 
 ALL = {"groups", "stem", "muon"}
 
@@ -31,7 +33,7 @@ def test_in_tritons_interpreter(part):
 
 
 def built(recipe, architecture=80, **changes):
-    return builds.build(builds.launches_of(sc.settings(recipe, **changes)), architecture)
+    return builds.build(builds.launches_of(recipe, **changes), architecture)
 
 
 @pytest.mark.slow
@@ -39,7 +41,7 @@ def built(recipe, architecture=80, **changes):
 def test_they_build_for_a100_and_h100_and_move_maps_16_bytes_at_a_time(recipe, architecture):
     pytest.importorskip("triton")
     kernels = built(recipe, architecture).values()
-    assert len(kernels) <= 11 and len({kernel.name for kernel in kernels}) >= 6
+    assert len(kernels) <= 11 and len({kernel.name for kernel in kernels}) >= 5
     for kernel in kernels:
         assert kernel.asm["cubin"] and "atom." not in kernel.asm["ptx"]
         moves = Counter(re.findall(r"(ld|st)\.global(\S*)", kernel.asm["ptx"]))
@@ -48,6 +50,13 @@ def test_they_build_for_a100_and_h100_and_move_maps_16_bytes_at_a_time(recipe, a
         narrow = [move for move in moves if re.search("8$|16$", move[1])]
         # A pixel of the stem's input has six bytes, so its patches are gathered.
         assert narrow == [("ld", ".b16")] * (kernel.name == "_stem_kernel")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", ["gfx90a", "gfx942", "gfx1100"])
+def test_they_build_for_amds_cards(card):
+    pytest.importorskip("triton")
+    assert all(kernel.asm["hsaco"] for kernel in built("fast", card).values())
 
 
 @pytest.mark.slow
@@ -66,17 +75,21 @@ import speedy_cifar"""
     python("-c", code, check=True)
 
 
-def test_they_save_time_by_the_estimate(recipe):
-    fused, unfused = (cost.count(sc.settings(recipe, fused=on)) for on in (True, False))
-    assert fused["estimate"] < 0.97 * unfused["estimate"] and fused["flops"] == unfused["flops"]
-
-
-def test_a_kernels_bytes_are_counted_by_hand():
-    x, meter = torch.empty(10, 8, 8, 16, dtype=torch.float16, device="meta"), cost.Meter()
-    with cost.meta_run(sc.settings(width=8), meter):
-        meter.totals.clear()
-        block._activated(x, None, tuple(torch.empty(4, 16, device="meta")), 0.1, True, True)
-    assert meter.totals["bytes"] == x.nbytes * 5 // 4 + 4 * 16 * 4
+def test_they_spare_the_passes_over_the_maps_that_the_plain_layers_make():
+    """Of pool, BatchNorm and SiLU, forward, on a map that the pool quarters."""
+    with torch.device("meta"):
+        x, norm = torch.empty(100, 16, 8, 8, dtype=torch.float16), nn.BatchNorm2d(16)
+    x, moved = x.to(memory_format=torch.channels_last), []
+    with cost.meta_run(script_of(), sc.settings(width=8, epochs=0.1), meter := cost.Meter()):
+        for function in (block.block, block.plain_block):
+            meter.totals.clear()
+            function(norm, x, None, True, False)
+            moved.append(meter.totals["bytes"] / x.nbytes)
+    # Both read the map. Ours then move a quarter three times, and a mask of one byte a window.
+    # PyTorch's move a quarter five times, and indices of eight bytes a window.
+    ours, theirs = moved
+    assert theirs == pytest.approx(1 + 5 / 4 + 1, abs=0.01)
+    assert 0 < ours - (1 + 3 / 4 + 1 / 8) < 0.1  # the rest is each program's partial sums
 
 
 # From here on plain PyTorch stands in for the kernels.
@@ -101,19 +114,42 @@ def test_the_record_says_what_ran(quick, card):
     assert used(record) == card.keys() == ALL and not record["notes"]
 
 
-@pytest.mark.parametrize("way", [{"fused": False}, {"compile": True}, {"channels_last": False}])
-def test_they_step_aside_if_asked(quick, card, monkeypatch, way):
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+@pytest.mark.parametrize("way", [{"fused": False}, {"channels_last": False}])
+def test_they_step_aside_if_asked(quick, card, way):
     record = quick(**way)
     assert not (card or record["kernels"] or record["notes"])
 
 
-def test_kernels_that_cannot_launch_are_one_line(quick, card, patch, capsys):
+def test_compiling_replaces_only_the_nets_kernels(quick, card, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    record = quick(compile=True)
+    assert used(record) == card.keys() == {"muon"} and not record["notes"]
+
+
+def test_kernels_that_cannot_launch_are_one_line(quick, capture, patch, capsys):
     patch("launch_kernel", mock.Mock(side_effect=OSError("no gcc")))
     record = quick()
-    assert not used(record) and record["notes"] == ["This run goes without kernels: no gcc."]
+    (note,) = record["notes"]
+    assert not used(record) and note.endswith("kernel and Muon's kernels: no gcc.")
     assert capsys.readouterr().err.splitlines() == record["notes"]
     assert record["logits"].equal(quick(fused=False)["logits"])
+
+
+def test_a_kernel_that_does_not_build_costs_no_other_and_gives_tritons_cause(quick, card, patch):
+    def build_a_faulty_kernel(*_):
+        def kernel(x):
+            tl.arange(0, 3)
+
+        with builds._card(80):
+            launch.jitted(kernel).warmup(torch.empty(3), grid=(1,))
+
+    pytest.importorskip("triton")
+    patch("launch_kernel", build_a_faulty_kernel)  # the others' stand-ins launch nothing
+    record = quick()
+    assert used(record) == {"groups", "muon"}
+    assert record["notes"] == [
+        "This run goes without the stem's kernel: arange's range must be a power of 2."
+    ]
 
 
 @pytest.mark.slow
@@ -125,10 +161,10 @@ def test_at_full_width_rounding_alone_does_not_fail_the_check(demo, recipe, card
 
     monkeypatch.setattr(block._Block, "apply", rounding_once)
     few = Data(*(tensor[:64] for tensor in demo[:4]), demo.classes)
-    full = {key: sc.settings(recipe)[key] for key in SMALL} | {"epochs": 1, "stem_bias_steps": 0}
+    full = {key: sc.settings(recipe)[key] for key in SMALL} | {"epochs": 1}
     with TensorCores():
-        run = started(few, recipe, torch.float16, graphs=False, start_scale=1, tta=1, **full)
-    assert run.tuning.kernels["groups"]["used"] and not run.tuning.notes
+        record = train(few, recipe, precision="fp16", graphs=False, start_scale=1, tta=1, **full)[1]
+    assert record["kernels"]["groups"]["used"] and not record["notes"]
 
 
 CHANGES = {
@@ -141,21 +177,22 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 def test_they_leave_out_a_layer_that_they_do_not_compute(card, change):
-    net, x = sc.SpeedyResNet(sc.settings("fast", **SMALL)), torch.randn(4, 3, 32, 32)
+    net, x = FAST.SpeedyResNet(sc.settings("fast", **SMALL)), torch.randn(4, 3, 32, 32)
     norms = sum(isinstance(layer, nn.BatchNorm2d) for layer in net.modules())
     CHANGES[change][0](net.groups[0])
-    torch.testing.assert_close(fused(net)(x), net(x))
+    torch.testing.assert_close(fused(net, ["groups"])(x), net(x))
     assert card["groups"] == norms - CHANGES[change][1]
 
 
 def test_an_edited_pool_is_left_as_it_is(quick, card, tmp_path):
-    script = written(tmp_path / "mine.py", ("F.max_pool2d(", "F.avg_pool2d("))
+    script = written(tmp_path / "mine.py", ("F.max_pool2d(", "F.avg_pool2d("), recipe="fast")
     record, plain = (quick(script=script, fused=on) for on in (True, False))
     assert used(record) == ALL and not record["notes"]
     torch.testing.assert_close(record["logits"], plain["logits"], atol=1e-4, rtol=1e-3)
 
 
 def test_a_width_that_is_no_multiple_of_eight_is_left_out_with_a_note(quick, card):
-    (note,) = quick(width=6, widen_second=4, widen_third=4)["notes"]
+    note, of_muon = quick(width=6, widen_second=4, widen_third=4)["notes"]
+    assert "Muon's kernels" in of_muon and "multiple of 8" in of_muon
     matched, layers = map(int, re.findall(r"\d+", note))
     assert 3 * matched == 2 * layers

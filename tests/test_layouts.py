@@ -15,7 +15,7 @@ from PIL import Image
 import speedy_cifar as sc
 from speedy_cifar.command import main
 from speedy_cifar.data.arrays import make_data
-from speedy_cifar.runs.prediction import logits_of
+from speedy_cifar.runs import labelling, scoring
 from tests.datasets import arrays, write_cifar, write_folders
 from tests.helpers import FLAGS, one_line
 
@@ -204,13 +204,14 @@ def test_what_pillow_would_misread_is_said(tmp_path, capsys):
             read()
 
 
-def test_a_checkpoint_remembers_its_scale_and_an_old_one_keeps_the_old(tmp_path, capsys, patch):
+def test_a_checkpoint_remembers_its_scale_and_an_old_one_keeps_the_old(tmp_path, monkeypatch):
     x, y, expected = deep_set("uint16", 0, 4080)
     folder, path = write_tiffs(tmp_path / "set", x, y), tmp_path / "net.pt"
     assert main(["--data", str(folder), *FLAGS, "--save", str(path)]) == 0
     net, record = sc.load_checkpoint(path)
-    shown, real = [], logits_of
-    patch("logits_of", lambda *a, **k: shown.append(a[2][:, 0]) or real(*a, **k))
+    shown, real = [], scoring.logits_of
+    for module in (labelling, scoring):
+        monkeypatch.setattr(module, "logits_of", lambda *a: shown.append(a[2][:, 0]) or real(*a))
     dim = write_tiffs(tmp_path / "dim", x // 2, y)
     for levels, brightness in (([0, 4080], expected), (None, np.rint(x / 257))):
         assert record.pop("levels", None) == levels

@@ -11,7 +11,7 @@ from speedy_cifar.command import main
 from speedy_cifar.data.arrays import make_data
 from speedy_cifar.data.sets import Data
 from tests.datasets import arrays, write_folders
-from tests.helpers import one_line, train
+from tests.helpers import as_in, one_line, train
 
 X, Y = arrays(200, (12, 12, 3), 4)
 
@@ -33,14 +33,17 @@ def test_a_test_set_of_nothing_but_copies_is_refused():
         train((X, Y, X[:20], Y[:20]))
 
 
-@pytest.mark.parametrize("copies, scored", [(10, 10_000), (500, 9500)])
-def test_cifars_few_copies_are_scored_as_everyone_scores_them(copies, scored):
+@pytest.mark.parametrize(
+    "first, copies, scored", [("apple", 10, 10_000), ("apple", 500, 9500), ("other", 10, 9990)]
+)
+def test_only_cifars_few_copies_are_scored_as_everyone_scores_them(first, copies, scored):
+    names = [first, "aquarium_fish", "baby", *map(str, range(97))]
     images, labels = (
         torch.randint(256, (60_000, 1, 3, 3), dtype=torch.uint8),
         torch.arange(60_000) % 100,
     )
     images[-copies:] = images[:copies]
-    data = Data(images[:50_000], labels[:50_000], images[50_000:], labels[50_000:], [*range(100)])
+    data = Data(images[:50_000], labels[:50_000], images[50_000:], labels[50_000:], names)
     assert len(sc.identify(data, sc.settings()).scored) == scored
 
 
@@ -126,10 +129,28 @@ def test_every_id_names_its_own_file(tmp_path, split, loaded, validation):
         return torch.stack([sc.read_picture(paths[i], (3, 12, 12)) for i in ids])
 
     def check(run):
-        torch.testing.assert_close(shown[-1], run.normalise(pictures(run.batch.ids)))
+        torch.testing.assert_close(shown[-1], as_in(run, pictures(run.batch.ids)))
 
     own = {"augment": lambda x, y: shown.append(x) or (x, y), "callback": check}
     still = {"translate": 0, "mirror": False, "cutmix": 0, "validation": validation}
     net, record = train(data if loaded else tmp_path, **own, **still)
     logits = sc.predict(net, record, pictures(record["scored_ids"]), "cpu")
     torch.testing.assert_close(logits, record["logits"])
+
+
+@pytest.mark.parametrize("sizes", [(0, 16), (16, 0), (10, 16)])
+@pytest.mark.parametrize("first_as_folders", [False, True])
+def test_an_image_is_known_in_another_format_at_another_size(tmp_path, sizes, first_as_folders):
+    def saved(name, as_folders, trained, scored):
+        if as_folders:
+            write_folders(tmp_path / name / "train", X[trained], Y[trained])
+            return write_folders(tmp_path / name / "test", X[scored], Y[scored]).parent
+        images = X.transpose(0, 3, 1, 2)
+        np.savez(tmp_path / name, images[trained], Y[trained], images[scored], Y[scored])
+        return tmp_path / f"{name}.npz"
+
+    old = saved("old", first_as_folders, slice(60), slice(180, 200))
+    new = saved("new", not first_as_folders, slice(100, 160), slice(45, 85))
+    sc.save_checkpoint(tmp_path / "net.pt", *train(sc.load_data(old, sizes[0]), epochs=0.5))
+    record = train(sc.load_data(new, sizes[1]), start_from=tmp_path / "net.pt", epochs=0.5)[1]
+    assert (record["left_out"], record["test_examples"]) == (15, 25)

@@ -10,12 +10,10 @@ import torch.nn.functional as F
 import speedy_cifar as sc
 from lab import report
 from speedy_cifar.command import main
-from speedy_cifar.data.sets import Data
 from speedy_cifar.runs.evaluation import failure
 from speedy_cifar.runs.records import append_result, read_results
-from speedy_cifar.scripts import script_of
 from tests.datasets import arrays
-from tests.helpers import FLAGS, ROOT, train, written
+from tests.helpers import FLAGS, ROOT, train
 
 
 def test_a_stopped_run_is_neither_resumed_nor_pooled(tiny_file, tmp_path, capsys):
@@ -111,32 +109,13 @@ def test_a_mistaken_piece_is_refused_with_the_way_out(tiny, options, words):
     [(18, 10 / 18, "too small to tell"), (18, 1 / 3, "too small"), (900, 0.34, "learnt nothing")],
 )
 def test_a_small_test_set_cannot_show_that_nothing_was_learnt(count, accuracy, words):
-    data = Data(None, None, None, torch.arange(count) % 3, list("abc"), "")
-    run = type("Run", (), {"data": data, "step": 100})
     record = {"accuracy": accuracy, "test_loss": 1, "split": "test", "own": ["make_optimizer"]}
-    assert words in failure(run, record)[1]
+    record |= {"steps": 100, "classes": list("abc")}
+    assert words in failure(torch.arange(count) % 3, record)[1]
 
 
 def test_an_interval_stays_within_0_and_100():
     assert "0.00% to 100.00%" in sc.summary([0.3, 0.9])
-
-
-def test_a_class_that_is_defined_again_makes_other_code(tmp_path):
-    script = script_of(written(tmp_path / "mine.py", more="SCALE = 1"))
-    cells = [
-        "def plot(run): pass",
-        "class Group(Group):\n def forward(self, x): return SCALE * super().forward(x)",
-        "SCALE = 2",
-        "Run.losses = lambda self, logits, targets: logits.sum(1)",
-        "Run.losses = lambda self, logits, targets: logits.sum(0)",
-        "ACTIVATIONS['gelu'] = F.elu",
-        "def crop(images, reach): return images",
-    ]
-    hashes = [script.source_hash]
-    for cell in cells:
-        exec(cell, script.names)
-        hashes.append(script.source_hash)
-    assert hashes[0] == hashes[1] and len(set(hashes)) == len(cells)
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -1,66 +1,103 @@
 import numpy as np
+import pytest
 import torch
 
 import speedy_cifar as sc
-from tests import pieces
-from tests.helpers import SCRIPT, started, train
+from speedy_cifar.scripts import script_of
+from tests import oracles
+from tests.helpers import SCRIPT, alone, module_of, steps_of, train, written
 
 
-def test_whitening_whitens_the_whole_set(demo):
-    images = (demo.train_images[:1500] - 128.0) / 60
-    patches = pieces.patches(images)
+def test_whitening_whitens_the_whole_set(demo, recipe):
+    images = (demo.train_images[:1500] - 128.0) / 60  # its last part is short
+    patches = oracles.patches(images)
     moments = patches.T @ patches / len(patches)
     values = np.linalg.eigvalsh(moments)
-    filters = SCRIPT.whitening_filters(images.split(400), 0.01).flatten(1).numpy()  # one is short
-    expected = np.diag(values / (values + 0.01))
+    filters = module_of(recipe).whitening(images, {"whiten_images": 0, "whiten_eps": 0.01})
+    filters, expected = filters.flatten(1).numpy(), np.diag(values / (values + 0.01))
     np.testing.assert_allclose(filters @ moments @ filters.T, expected, atol=2e-4)
 
 
-def test_dirac_filters_pass_their_input_on():
-    conv = sc.SpeedyResNet(sc.settings(dirac=True, width=8, widen_second=2)).groups[1].conv1
-    x = torch.randn(2, 8, 6, 6)
+@pytest.mark.stock
+def test_the_stem_starts_as_each_whitened_pattern_and_its_negative(tiny, recipe):
+    script, data, h = alone(tiny, recipe)
+    net, seen = script.make_net(data, h), []
+    net.groups.register_forward_pre_hook(lambda _, x: seen.append(x[0]))
+    net(data.test_images)
+    patterns = torch.conv2d(data.test_images, script.whitening(data.train_images, h))
+    bias = net.whiten.bias[:, None, None] if recipe == "fast" else 0
+    expected = torch.nn.functional.gelu(torch.cat([patterns, -patterns], 1) + bias)
+    torch.testing.assert_close(seen[0], expected, atol=1e-4, rtol=1e-4)
+
+
+def test_dirac_filters_pass_their_input_on(recipe):
+    h = sc.settings(recipe, dirac=True, width=8, widen_second=2)
+    conv, x = module_of(recipe).SpeedyResNet(h).groups[1].conv1, torch.randn(2, 8, 6, 6)
     torch.testing.assert_close(conv(x)[:, :8], x)
     assert conv.weight[8:].count_nonzero() == conv.weight[8:].numel()
 
 
+@pytest.mark.stock
+@pytest.mark.parametrize("form", ["groups=outputs", "groups=2", "dilation=1"])
+@pytest.mark.parametrize("side", [1, 3, 5])
+def test_the_dirac_start_suits_an_edited_layer(tmp_path, recipe, form, side):
+    old = "nn.Conv2d(outputs, outputs, kernel_size=3, padding=1, bias=False)"
+    new = f"nn.Conv2d(outputs, outputs, {side}, padding={side // 2}, bias=False, {form})"
+    script = script_of(written(tmp_path / "mine.py", (old, new), recipe=recipe))
+    conv = script.SpeedyResNet(script.hyp | {"width": 32}).groups[0].conv2
+    torch.testing.assert_close(conv(x := torch.randn(2, 32, 6, 6)), x)
+
+
 def test_p_norm_acts_on_the_weights_that_each_step_uses(tiny):
-    run, norms = started(tiny, pnorm=True), []
+    script, data, h = alone(tiny, pnorm=True, epochs=1)
+    net, norms = script.make_net(data, h), []
 
     def look(net, _):
-        for weight, p in ((net.stem.projection.weight, 2.2), (net.head.weight, 5)):
-            norms.append(weight.detach().abs().pow(p).sum(1))
+        for weight, p in ((net.project.weight, 2.2), (net.head.weight, 5)):
+            norms.append(weight.detach().abs().pow(p).flatten(1).sum(1))
 
-    run.net.register_forward_pre_hook(look)
-    list(run.epoch())
+    net.register_forward_pre_hook(look)
+    list(steps_of(script, data, h, net))
     assert len(norms) == 8 and (torch.cat(norms) - 1).abs().max() < 1e-5
 
 
-def test_the_loss_and_each_images_error(tiny):
-    run = started(tiny, "fast", label_smoothing=0.09, cutmix=0, sample_share=0.5)
+@pytest.mark.stock
+def test_the_loss(recipe):
     logits, soft = 3 * torch.randn(50, 10), torch.rand(50, 10).softmax(1)
-    expected = pieces.smoothed_loss(logits, soft, 0.09)
-    torch.testing.assert_close(run.losses(logits, soft).sum(), expected)
-    ids, logits, _ = next(run.epoch())
-    belief = logits.softmax(1)[range(len(ids)), tiny.train_labels[ids]]
-    torch.testing.assert_close(run.errors()[ids], 1 - (belief / 0.919).clamp(max=1))
-    assert (run.errors() == 1).sum() == 128 - len(ids)
+    losses = module_of(recipe).make_criterion({"label_smoothing": 0.09})(logits, soft)
+    torch.testing.assert_close(losses.sum(), oracles.smoothed_loss(logits, soft, 0.09))
 
 
-def test_every_kind_of_tta(tiny):
+@pytest.mark.stock
+def test_every_kind_of_tta(tiny, recipe):
+    script, data, h = alone(tiny, recipe, batch_size=7)  # 7 does not divide 40
+    net, x = script.make_net(data, h).eval().requires_grad_(False), data.test_images
+
     def logits(**changes):
-        run = started(tiny, **{"batch_size": 7, "mirror": True} | changes)  # 7 does not divide 40
-        return run.predict(tiny.test_images, run.h["tta"])
+        return script.predict(net, x, h | {"tta_share": 1} | changes)
 
-    run = started(tiny, batch_size=7)
-    net, x = run.net.eval().requires_grad_(False), run.normalise(tiny.test_images)
-    plain, six = net(x), pieces.six_views(net, x)
+    plain, six = net(x), oracles.six_views(net, x)
     torch.testing.assert_close(logits(tta=2), (plain + net(x.flip(3))) / 2)
     torch.testing.assert_close(logits(tta=6), six)
     torch.testing.assert_close([logits(tta=1), logits(tta=2, mirror=False)], [plain, plain])
-    ranked = plain.sort(1).values
-    unsure = (ranked[:, -1] - ranked[:, -2]).argsort()[:10]
-    plain[unsure] = six[unsure]
-    torch.testing.assert_close(logits(tta=6, tta_share=0.25), plain)
+    if recipe == "fast":
+        ranked = plain.sort(1).values
+        unsure = (ranked[:, -1] - ranked[:, -2]).argsort()[:10]
+        plain[unsure] = six[unsure]
+        torch.testing.assert_close(logits(tta=6, tta_share=0.25), plain)
+
+
+def test_evaluating_leaves_the_net_ready_to_train(tiny, recipe):
+    script, data, h = alone(tiny, recipe)
+    script.predict(net := script.make_net(data, h), data.test_images, h)
+    assert all(layer.training for layer in net.modules())
+
+
+def test_on_an_apple_gpu_the_layout_is_contiguous(tiny, monkeypatch):
+    _, data, h = alone(tiny)
+    assert not SCRIPT.make_net(data, h).groups[0].conv1.weight.is_contiguous()
+    monkeypatch.setattr(torch.Tensor, "is_mps", True, raising=False)
+    assert all(weight.is_contiguous() for weight in SCRIPT.make_net(data, h).parameters())
 
 
 def test_the_test_set_never_shapes_the_net(tiny, recipe):

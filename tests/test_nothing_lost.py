@@ -160,11 +160,12 @@ def test_a_custom_models_checkpoint_asks_for_make_model(tiny, tmp_path, capsys):
         sc.load_checkpoint(path)
 
 
-@pytest.mark.parametrize("lr, status", [(1e-9, 0), (30, 1)])
+@pytest.mark.parametrize("lr, status", [(1e-9, 0), (15000, 1)])
 def test_a_failed_run_replaces_no_checkpoint(command, lr, status):
     assert command(f"--save net.pt {LEARNS}") == 0
     before = Path("net.pt").read_bytes()
-    assert command(f"--save net.pt --out . --epochs 6 --lr {lr} --bias-lr {lr}") == status
+    failing = f"--no-dirac --epochs 6 --lr {lr} --bias-lr {lr}"
+    assert command(f"--save net.pt --out . {failing}") == status
     assert Path("net.pt").read_bytes() == before
     assert Path("unproven-1.pt").exists() == Path("results.jsonl").exists() == (status == 0)
 

@@ -3,46 +3,48 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch import nn
 
 import speedy_cifar as sc
-from speedy_cifar.data.sets import Data
-from speedy_cifar.recipes.examples import hard_examples
-from speedy_cifar.recipes.muon import Muon
-from tests import pieces
-from tests.helpers import SCRIPT, finish, started, stock, train
+from tests import oracles
+from tests.helpers import FAST, SCRIPT, alone, module_of, stock, train
+
+pytestmark = pytest.mark.stock
 
 
-def schedule(monkeypatch, recipe="speedy", **overrides):
+def schedule(monkeypatch, recipe="speedy", **changes):
     """With 48 steps an epoch: each one's share of the peak rate and its shape, and the blends."""
-    images = torch.randint(256, (48 * 6, 1, 16, 16), dtype=torch.uint8)
-    data = Data(images, torch.arange(len(images)) % 2, images, None, ["a", "b"])
-    run = started(data, recipe, **{"batch_size": 6, "width": 2} | overrides)
+    script, images = module_of(recipe), torch.randn(48 * 6, 1, 16, 16)
+    data = script.Data(images, torch.arange(len(images)) % 2, images, None, 2)
+    h = script.hyp | {"batch_size": 6, "width": 2, "precision": "fp32"} | changes
+    optimizers = script.make_optimizers(net := script.make_net(data, h), h)
     rates, shapes, blends = [], [], {}
-    monkeypatch.setattr(SCRIPT, "lookahead", lambda *given: blends.update({run.step: given[2]}))
-    run.net.register_forward_pre_hook(lambda _, x: shapes.append((len(x[0]), x[0].shape[2])))
-    while run.step < run.steps:
-        for _ in run.epoch():
-            group = run.optimizers[0].param_groups[0]
-            rates.append(group["lr"] / group["peak_lr"])
+    monkeypatch.setattr(script, "lookahead", lambda *given: blends.update({len(shapes): given[2]}))
+    net.register_forward_pre_hook(lambda _, x: shapes.append((len(x[0]), x[0].shape[2])))
+    for _ in script.train_steps(
+        net, optimizers, script.make_criterion(h), script.batches(data, h), h
+    ):
+        group = optimizers[0].param_groups[0]
+        rates.append(group["lr"] / group["peak_lr"])
     return rates, shapes, blends
 
 
 @pytest.mark.parametrize("epochs, steps", [(0.3, 14), (1, 48), (1.6, 77)])
 def test_fractional_epochs(monkeypatch, epochs, steps):
-    rates, _, blends = schedule(monkeypatch, epochs=epochs, ema_epochs=0.2)
+    rates, _, blends = schedule(monkeypatch, epochs=epochs, ema_from=0.9)
     assert len(rates) == max(blends) == steps
 
 
 def test_one_cycle_and_an_average_that_ramps_up(monkeypatch):
     cycle = {"epochs": 2.5, "warmup": 0.25, "final_lr_ratio": 0.1}
-    average = {"ema_epochs": 1.5, "ema_every": 7, "ema_decay": 0.8, "ema_warmup": 2}
+    average = {"ema_from": 0.4, "ema_every": 7, "ema_decay": 0.8, "ema_warmup": 2}
     rates, _, blends = schedule(monkeypatch, **cycle, **average)
     np.testing.assert_allclose(rates, np.interp(range(120), [0, 30, 120], [0, 1, 0.1]))
     assert blends == pytest.approx({n: 0.8 * (n / 120) ** 2 for n in [*range(49, 120, 7), 120]})
 
 
 def test_a_fall_that_ends_early_while_batches_shrink_and_images_grow(monkeypatch):
-    fall = {"epochs": 3, "warmup": 0, "decay_until": 0.5, "final_lr_ratio": 0.1}
+    fall = {"epochs": 3, "decay_until": 0.5, "final_lr_ratio": 0.1}
     sizes = {"full_epochs": 1, "sample_share": 2 / 3, "start_scale": 0.75, "grow_until": 2 / 3}
     rates, shapes, _ = schedule(monkeypatch, "fast", **fall, **sizes)
     np.testing.assert_allclose(rates, np.interp(range(144), [0, 72], [1, 0.1]))
@@ -50,19 +52,42 @@ def test_a_fall_that_ends_early_while_batches_shrink_and_images_grow(monkeypatch
 
 
 def test_sgd_updates_all_its_weights_at_once(tiny):
-    assert all(group["foreach"] for group in started(tiny).optimizers[0].param_groups)
+    script, data, h = alone(tiny)
+    (sgd,) = script.make_optimizers(script.make_net(data, h), h)
+    assert all(group["foreach"] for group in sgd.param_groups)
+
+
+def test_every_parameter_is_trained_and_only_batchnorms_biases_at_their_rate(recipe):
+    net = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.PReLU(), nn.LayerNorm(4))
+    script, rates = module_of(recipe), {}
+    for optimizer in script.make_optimizers(net, h := script.hyp):
+        for group in optimizer.param_groups:
+            rates |= dict.fromkeys(group["params"], group["lr"])
+    expected = [h.get("muon_lr", h["lr"]), h["lr"], h["lr"], h["bias_lr"], *[h["lr"]] * 3]
+    assert [rates[weight] for weight in net.parameters()] == expected
+
+
+@pytest.mark.parametrize("loss_scale", [1, 4096])
+def test_an_optimizer_sees_the_gradients_of_the_mean_loss(tiny, recipe, loss_scale):
+    script, data, h = alone(tiny, recipe, loss_scale=loss_scale, start_scale=1)
+    net, loader = nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), script.batches(data, h)
+    criterion, seen = script.make_criterion(h), []
+    next(script.train_steps(net, [], lambda *a: seen.append(a) or criterion(*a), loader, h))
+    logits, targets = seen[0]
+    smoothed = targets.lerp(torch.tensor(0.1), h["label_smoothing"])
+    torch.testing.assert_close(net[1].bias.grad, (logits.softmax(1) - smoothed).mean(0))
 
 
 def test_muon_orthogonalises_nesterovs_update():
     shapes = [(8, 4, 3, 3), (8, 8, 3, 3), (6, 4, 3, 3)]
     weights = [torch.randn(s).contiguous(memory_format=torch.channels_last) for s in shapes]
     plain, velocity = [w.clone() for w in weights], [0, 0, 0]
-    muon = Muon(weights, torch.float32, lr=0.2, momentum=0.655, decay=0.01)
+    muon = FAST.Muon(weights, torch.float32, lr=0.2, momentum=0.655, weight_decay=0.01)
     for _ in range(3):
         for i, weight in enumerate(weights):
             weight.grad = 100 * torch.randn_like(weight)
             velocity[i] = 0.655 * velocity[i] + weight.grad
-            update = pieces.newton_schulz((weight.grad + 0.655 * velocity[i]).flatten(1))
+            update = oracles.newton_schulz((weight.grad + 0.655 * velocity[i]).flatten(1))
             plain[i] = (plain[i] - 0.2 * update.view(shapes[i])) * (1 - 0.2 * 0.01)
         muon.step()
     torch.testing.assert_close(weights, plain, atol=1e-4, rtol=1e-4)
@@ -70,7 +95,7 @@ def test_muon_orthogonalises_nesterovs_update():
 
 def test_muon_rescales_often_and_then_rarely():
     weight, when = torch.randn(16, 4, 3, 3), []
-    muon = Muon([weight], torch.float32, lr=0.2, momentum=0.6, decay=0)
+    muon = FAST.Muon([weight], torch.float32, lr=0.2, momentum=0.6, weight_decay=0)
     for step in range(284):
         weight.mul_(1.1)
         muon.rescale(step)
@@ -91,19 +116,13 @@ def test_lookahead_overwrites_weights_and_statistics_in_place():
     assert addresses == [t.data_ptr() for t in net.state_dict().values()]
 
 
-def test_the_result_is_the_average_even_between_multiples(tiny):
-    run = finish(started(tiny, ema_epochs=1, ema_every=5))
-    assert run.step == 8
-    final = {name: t for name, t in run.net.state_dict().items() if t.is_floating_point()}
-    torch.testing.assert_close(final, run.average, atol=0, rtol=0)
-
-
-def test_a_fraction_of_an_epoch_is_no_harder_than_a_whole_one(tiny, patch):
-    run = started(tiny, "fast", full_epochs=1, sample_share=0.5, epochs=2.25)
-    counts, real = [], hard_examples
-    patch("hard_examples", lambda *a: counts.append(a[1]) or real(*a))
-    assert finish(run).step == 9
-    assert counts == [64, 64]
+def test_the_result_is_the_average_even_between_multiples(tiny, recipe):
+    averages = []
+    watch = {"callback": lambda run: averages.append(run.ema.average)}
+    net, record = train(tiny, recipe, ema_from=0.5, ema_every=5, **watch)
+    final = {name: t for name, t in net.state_dict().items() if t.is_floating_point()}
+    assert record["steps"] == 8
+    torch.testing.assert_close(final, averages[-1], atol=0, rtol=0)
 
 
 def test_muon_trains_a_layer_that_starts_at_zero(tiny):

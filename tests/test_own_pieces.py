@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 import speedy_cifar as sc
 from speedy_cifar.command import main
 from speedy_cifar.data.arrays import make_data
-from speedy_cifar.runs.evaluation import Verdicts
+from speedy_cifar.runs.evaluation import ImageScores
 from speedy_cifar.runs.records import append_result, read_results
 from tests.helpers import FLAGS, all_close, one_line, stock, train
 
@@ -46,7 +46,7 @@ def test_ones_own_augmentation_reaches_the_net(demo):
     def next_class(images, targets):
         return images, targets.roll(1, 1)
 
-    steady = {"subset": 0.2, "epochs": 3, "lr": 8e-4, "bias_lr": 0.04}
+    steady = {"subset": 0.2, "epochs": 3, "lr": 0.4, "bias_lr": 20}
     answers = train(demo, augment=next_class, **steady)[1]["logits"].argmax(1)
     shifted = answers == (demo.test_labels + 1) % 10
     assert shifted.sum() > 2 * (answers == demo.test_labels).sum()
@@ -143,12 +143,12 @@ def test_a_callback_ends_the_run_and_still_gets_the_net_and_its_record(tiny):
         if run.step == 6:
             run.stop()
 
-    losses = []
-    net, record = train(tiny, callback=stop_at_6, epochs=3)
+    losses, steady = [], {"epochs": 3, "start_scale": 1.0}
+    net, record = train(tiny, callback=stop_at_6, **steady)
     assert record["stopped"] and record["steps"] == 6 and not net.training
     assert [row["epoch"] for row in record["history"]] == [1, 1.5]
     assert record["history"][-1]["train_loss"] == pytest.approx(sum(losses[4:]) / 2)
-    whole = train(tiny, callback=lambda run: True, epochs=3)[1]  # what it returns means nothing
+    whole = train(tiny, callback=lambda run: True, **steady)[1]  # what it returns means nothing
     assert not whole["stopped"] and whole["flops"] == 2 * record["flops"]
     assert sc.predict(net, record, tiny.test_images, "cpu").equal(record["logits"])
 
@@ -168,7 +168,7 @@ def test_fine_tuning_starts_from_the_weights_settings_and_scaling(tiny, saved, c
     quiet = {"device": "cpu", "precision": "fp32", "verbose": False, "muon_rescale": False}
     still, new = sc.train(data, start_from=path, rate=lambda done: 0, **quiet)
     torch.testing.assert_close(list(still.groups.parameters()), list(net.groups.parameters()))
-    assert still.stem.filters.equal(net.stem.filters) and new["scale"] == record["scale"]
+    assert still.whiten.weight.equal(net.whiten.weight) and new["scale"] == record["scale"]
     assert still.head.weight.allclose(net.head.weight[:classes]) == (classes == 10)
     assert ("starts afresh" in capsys.readouterr().err) == (classes == 3)
     assert new["recipe"] == "fast" and new["own"]["start_from"] == str(path)
@@ -178,7 +178,7 @@ def test_fine_tuning_from_the_command_line(tiny_file, saved, tmp_path, capsys):
     usual = ["--data", tiny_file, *FLAGS, "--start-from", str(saved[0])]
     assert main([*usual, "--save", str(tmp_path / "tuned.pt")]) == 0
     tuned, _ = sc.load_checkpoint(tmp_path / "tuned.pt")
-    assert tuned.stem.filters.equal(saved[1].stem.filters)
+    assert tuned.whiten.weight.equal(saved[1].whiten.weight)
     assert main([*usual, "--width", "4"]) == 2
     one_line(capsys, "another net")
 
@@ -189,7 +189,7 @@ def test_predict_gives_an_image_one_answer_whatever_is_beside_it(tiny, saved):
     alone = [sc.predict(net, record, image, "cpu") for image in tiny.test_images[:8]]
     torch.testing.assert_close(torch.stack(alone), together[:8])
     one_view = sc.predict(net, record, tiny.test_images, "cpu", tta=1)
-    assert Verdicts.of([one_view], tiny.test_labels).accuracy == record["accuracy_no_tta"]
+    assert ImageScores.of([one_view], tiny.test_labels).accuracy == record["accuracy_no_tta"]
     assert not one_view.allclose(together)
     half = copy.deepcopy(net).half()
     assert all_close([sc.predict(half, record, tiny.test_images, "cpu")], [together], 0.02)

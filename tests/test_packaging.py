@@ -9,7 +9,7 @@ import zipfile
 
 import pytest
 
-from tests.helpers import FLAGS, ROOT, python, written
+from tests.helpers import FLAGS, ROOT, python, source_of, written
 
 
 @pytest.fixture
@@ -19,7 +19,7 @@ def clone(tmp_path):
     shutil.copytree(
         ROOT / "speedy_cifar", clone / "speedy_cifar", ignore=lambda *_: ["__pycache__"]
     )
-    for name in ("main.py", "pyproject.toml", "README.md", "LICENSE"):
+    for name in ("main.py", "fast.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, clone)
     git = "git init -q && git add . && git -c user.name=test -c user.email= commit -qm copy"
     subprocess.run(git, shell=True, cwd=clone, check=True)
@@ -54,7 +54,7 @@ def install(elsewhere, *what):
 
 
 def edit(clone):
-    written(clone / "main.py", more="print('the edit counts')")
+    written(clone / "fast.py", more="print('the edit counts')", recipe="fast")
 
 
 @pytest.mark.slow
@@ -86,9 +86,9 @@ def test_after_an_edit_of_its_clone_an_installed_copy_is_refused(clone, elsewher
     assert done.returncode == 2 and "pip install -e ." in done.stderr and not done.stdout
 
 
-def test_the_three_lists_of_requirements_agree():
+def test_the_lists_of_requirements_agree(recipe):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    block = re.search(r"(?ms)^# /// script$(.*?)^# ///$", (ROOT / "main.py").read_text())[1]
+    block = re.search(r"(?ms)^# /// script$(.*?)^# ///$", source_of(recipe))[1]
     script = tomllib.loads(block.replace("\n# ", "\n"))
     assert script == {key: project[key] for key in ("requires-python", "dependencies")}
     assert (ROOT / "requirements.txt").read_text().split() == project["dependencies"]

@@ -9,8 +9,8 @@ from lab import bench, gpu
 from lab.shared import cost, peers, race, timing
 from speedy_cifar.command import exit_status
 from speedy_cifar.data.sets import Data
-from speedy_cifar.recipes.phases import phases_of
 from speedy_cifar.runs.records import read_results
+from speedy_cifar.scripts import script_for
 from tests.helpers import one_line
 
 SMALL = "--peers --device cpu --precision fp32 --recipes fast --set width=8".split()
@@ -46,27 +46,33 @@ def test_every_system_is_timed_and_its_ratios_are_printed_and_stored(
 
 def test_without_airbench_the_others_are_still_timed(few, monkeypatch, capsys):
     monkeypatch.setattr(race.importlib.util, "find_spec", lambda name: None)
-    assert list(race._peers(few, "fp32")) == PEERS[:2]
+    assert list(race._peers(timing.on_device(few, "cpu"), "fp32")) == PEERS[:2]
     assert "pip install airbench" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name, steps", [("94", 475), ("95", 720)])
 def test_airbench_has_its_own_net_and_schedule(few, name, steps):
-    images = few.train_images[:1].expand(50_000, -1, -1, -1)
-    data = few._replace(train_images=images, train_labels=torch.zeros(50_000, dtype=torch.int64))
-    run = peers.airbench_run(name, data, torch.float32)
-    assert type(run.net[2]) is getattr(airbench, f"lib_airbench{name}").ConvGroup
-    assert [len(phase) for phase in phases_of(run)] == [3 * 48, steps - 3 * 48]
-    for run.step, learns in ((143, True), (144, False)):
-        run.augment(torch.arange(2))
-        assert run.net[0].bias.requires_grad == learns
+    images = torch.zeros(1, 3, 32, 32).expand(50_000, -1, -1, -1)
+    data = timing.on_device(few, "cpu")._replace(train_images=images)
+    run = peers.airbench_stepper(
+        name, data._replace(train_labels=torch.zeros(50_000).long()), "fp32"
+    )
+    assert type(run.net.rest[1]) is getattr(airbench, f"lib_airbench{name}").ConvGroup
+    assert [len(phase) for phase in run.phases.values()] == [3 * 48, steps - 3 * 48]
+    for step, learns in ((143, True), (144, False)):
+        batch = run.batches[step]
+        run.asked.append(
+            batch._replace(ids=batch.ids[:2], images=batch.images[:2], targets=batch.targets[:2])
+        )
+        next(run._steps)
+        assert (run.net.whiten.bias.grad is not None) == learns
 
 
 @pytest.mark.parametrize(
     "name, steps, pflop", [("Fulcrum, the record", 284, 0.22), ("airbench94_muon", 200, 0.29)]
 )
 def test_the_others_do_their_published_work(name, steps, pflop):
-    counted = cost.count(sc.settings("fast", **peers.IN_OUR_SETTINGS[name]))
+    counted = cost.count(script_for("fast")[1], sc.settings("fast", **peers.IN_OUR_SETTINGS[name]))
     assert counted["steps"] == steps
     assert counted["flops"] / 1e15 == pytest.approx(pflop, abs=0.015)
 

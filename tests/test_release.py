@@ -11,17 +11,18 @@ import torch
 
 import speedy_cifar as sc
 from lab import collect, gpu, report, sweep
+from lab.shared import figures
 from lab.shared.scores import image_scores
 from lab.shared.store import Store
 from speedy_cifar.command import Parser, main
 from speedy_cifar.runs.checkpoints import UNCHECKED
-from speedy_cifar.runs.evaluation import Verdicts
+from speedy_cifar.runs.evaluation import ImageScores
 from speedy_cifar.runs.prediction import logits_of
-from speedy_cifar.runs.records import identity, read_results
+from speedy_cifar.runs.records import read_results
 from tests.helpers import ROOT, train
 from tests.release import pin
 
-RELEASES = "1e4843c", "bdd57f2", "c4ff676"
+RELEASES = "1e4843c", "bdd57f2", "c4ff676", "c72acd6"
 
 
 def folder_of(release):
@@ -36,6 +37,7 @@ RECORDS = {
     (release, record["recipe"]): record
     for release in RELEASES
     for record in lines_of(folder_of(release) / "results.jsonl")
+    if "arm" not in record  # those are a sweep's
 }
 every_stored_run = pytest.mark.parametrize("release, recipe", RECORDS)
 
@@ -58,7 +60,9 @@ def stored(release, tmp_path, monkeypatch):
 
 def test_every_line_is_read_whole(release, capsys):
     for path in folder_of(release).glob("*.jsonl"):
-        assert read_results(path, runs_only=path.stem == "results") == lines_of(path) != []
+        assert read_results(path) == lines_of(path) != []
+    scored = [line for line in lines_of(path.with_name("results.jsonl")) if "diverged" not in line]
+    assert read_results(path.with_name("results.jsonl"), runs_only=True) == scored
     assert not capsys.readouterr().err
 
 
@@ -68,20 +72,46 @@ def test_a_checkpoint_scores_as_it_did(stored, capsys, release, recipe):
     data = sc.load_data("set.npz")
     logits = logits_of(net, record, data.test_images, "cpu", "auto")
     assert record == RECORDS[release, recipe]
-    assert Verdicts.of(logits, data.test_labels).loss == pytest.approx(
+    assert ImageScores.of(logits, data.test_labels).loss == pytest.approx(
         record["test_loss"], rel=1e-4
     )
     assert len(net.state_dict()) == len(torch.load(f"{recipe}.pt", weights_only=True)["weights"])
     assert main(["--load", f"{recipe}.pt", "--data", "set.npz"]) == 0
     said = capsys.readouterr().out
-    assert f"Accuracy {record['accuracy']:.2%}" in said and "could not be checked" in said
+    assert f"Accuracy {record['accuracy']:.2%}" in said
+    assert ("could not be checked" in said) == (release in RELEASES[:3])
 
 
 @every_stored_run
-def test_a_checkpoint_is_fine_tuned(stored, recipe):
+def test_a_checkpoint_is_fine_tuned(stored, release, recipe):
     net, record = train("set.npz", start_from=f"{recipe}.pt", **pin.SMALL)
-    assert record["recipe"] == recipe and UNCHECKED in record["notes"]
-    assert net.stem.filters.equal(sc.load_checkpoint(f"{recipe}.pt")[0].stem.filters)
+    assert record["recipe"] == recipe
+    assert (UNCHECKED in record["notes"]) == (release in RELEASES[:3])
+    assert net.whiten.weight.equal(sc.load_checkpoint(f"{recipe}.pt")[0].whiten.weight)
+
+
+@pytest.mark.parametrize("recipe", ["speedy", "fast"])
+@pytest.mark.parametrize("release", RELEASES[3:])
+def test_fine_tuning_converts_the_old_units(stored, release, recipe):
+    old = RECORDS[release, recipe]["hyp"]
+    h = train("set.npz", start_from=f"{recipe}.pt", **pin.SMALL)[1]["hyp"]
+    scale = old["loss_scale"] or old["batch_size"]
+    assert h["bias_lr"] == pytest.approx(old["bias_lr"] * scale)
+    assert h["lr"] == pytest.approx(old["lr"] * scale / (32**2 if recipe == "fast" else 1))
+    shrinking = old["weight_decay"] * old["batch_size"]  # of a step at the peak rate
+    assert h["lr"] * h["weight_decay"] == pytest.approx(shrinking)
+    assert h["ema_from"] == pytest.approx(max(0, 1 - old["ema_epochs"] / old["epochs"]))
+    assert h.keys() == sc.settings(recipe).keys()
+
+
+@pytest.mark.parametrize("mix", json.loads((folder_of(RELEASES[0]) / "mixes.logits").read_text()))
+def test_a_checkpoint_of_any_mix_of_flags_gives_its_logits_and_is_fine_tuned(stored, mix):
+    images = torch.tensor(np.load("set.npz")["x_test"][:3]).permute(0, 3, 1, 2)
+    then = torch.tensor(json.loads((stored / "mixes.logits").read_text())[mix])
+    now = sc.predict(*sc.load_checkpoint(f"mix-{mix}.pt"), images, "cpu")
+    assert (now - then).norm() < 1e-4 * then.norm()
+    usual = {"device": "cpu", "precision": "fp32", "verbose": False}
+    assert sc.train("set.npz", start_from=f"mix-{mix}.pt", **usual)[1]["failed"] != "blew up"
 
 
 @pytest.mark.parametrize("release", RELEASES[2:])
@@ -136,10 +166,10 @@ def test_the_figures_of_a_card_are_read(release):
     assert gpu._table(lines)[1][:3] == ["fast eager", "done", f"{seconds:.3f}"]
 
 
-def test_every_setting_and_the_code_count_in_a_runs_identity():
-    h = sc.settings()
-    others = [("code", h | {key: "other"}) for key in [*h, "new"]] + [("code", h), ("edited", h)]
-    assert len({identity(code, "data", each, "fp32", 0) for code, each in others}) == len(h) + 3
+@pytest.mark.parametrize("release", RELEASES[3:])
+def test_a_timing_beside_the_peers_is_read(release):
+    (race,) = read_results(folder_of(release) / "peers.jsonl")
+    assert figures._lap(race, "airbench94").endswith(")") and figures._race_name(race)
 
 
 def test_the_report_shows_all_of_it(stored, release):

@@ -13,8 +13,9 @@ import speedy_cifar as sc
 from lab import dynamics, report, sweep
 from lab.shared.exports import as_csv, as_latex
 from lab.shared.plots import compare
+from speedy_cifar.command import main
 from speedy_cifar.runs.records import CIFAR10_HASH, append_result
-from tests.helpers import train
+from tests.helpers import FLAGS, train
 
 NASTY = ["<script>alert(1)</script>", r"$\frac{$", "猫 & dog", "a\x01b", *"efghij"]
 
@@ -36,12 +37,12 @@ def test_a_full_folder_where_user_text_stays_text(tiny, tmp_path):
         "compare --b tta=1",
         "ablate --tricks tta",
         "exchange --epochs 0.3 0.6 1",
-        "search --space tta=1,2 --trials 2",
-        "search --space tta=1,2 --trials 2 --finalists 1 --front seconds",
+        "search --space tta=1,6 --trials 2",
+        "search --space tta=1,6 --trials 2 --finalists 1 --front seconds",
     ):
         sweep.sweep([*question.split(), "--runs", "2", *usual, "epochs=1", "validation=0.5"])
     html, plots = page(tmp_path)
-    assert len(plots) == 3 + 2 + 7 + 5 and "Left out" not in html
+    assert len(plots) == 3 + 2 + 7 + 8 and "Left out" not in html
     assert sum("estimated A100 seconds" in text for text in (html, *plots)) == 2
     exported = Counter(path.suffix for path in (tmp_path / "report").iterdir())
     assert exported == {".pdf": len(plots), ".csv": 6, ".tex": 6}
@@ -104,3 +105,18 @@ def test_a_table_compiles(tmp_path):
     paper = r"\documentclass{article}\begin{document}\input{table}\end{document}"
     subprocess.run(["pdflatex", "-halt-on-error", paper], cwd=tmp_path, check=True)
     assert list(tmp_path.glob("*.pdf"))
+
+
+def test_escape_codes_in_a_path_reach_no_terminal_page_or_table(tiny_file, tmp_path, capsys):
+    path = shutil.copy(tiny_file, tmp_path / "\x1b[2Jset.npz")
+    usual = ["--data", str(path), "--out", str(out := tmp_path / "\x1b]0;runs\x07")]
+    assert main([*usual, *FLAGS, "--save", str(out / "net.pt")]) == 0
+    assert main([*usual, "--load", str(out / "net.pt")]) == 0
+    assert main([*usual, *FLAGS, "--resume"]) == 0 and main(["--data", f"{path}.gone"]) == 2
+    small = "--runs 2 --set width=4 epochs=1 --b tta=1 --names \x1b[31mred plain"
+    sweep.sweep(["compare", *usual, *small.split()])
+    report.report([str(out)])
+    files = [out / "report.html", *out.glob("report/*.csv"), *out.glob("report/*.tex")]
+    texts = [*capsys.readouterr(), *(file.read_text() for file in files)]
+    assert len(files) > 3 and not any("\x1b" in text for text in texts)
+    assert "\\x1b[2Jset.npz" in texts[0] and "\\x1b[2Jset.npz" in texts[2]

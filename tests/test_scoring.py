@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import speedy_cifar as sc
 from speedy_cifar.command import main
-from speedy_cifar.runs.evaluation import Verdicts
+from speedy_cifar.runs.evaluation import ImageScores
 from speedy_cifar.runs.scoring import _calibration_error
 from tests.datasets import arrays, write_cifar, write_folders
 from tests.helpers import one_line, train
@@ -31,7 +31,7 @@ def logits_of(saved, x):
 
 
 def calibration_error(logits, labels):
-    return _calibration_error(Verdicts.of(logits.split(2), labels))
+    return _calibration_error(ImageScores.of(logits.split(2), labels))
 
 
 def scores(saved, data, out):

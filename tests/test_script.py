@@ -1,5 +1,6 @@
-"""main.py itself: alone, beside the package, and in a notebook."""
+"""The two scripts themselves: alone, beside the package, and in a notebook."""
 
+import ast
 import os
 import re
 import sys
@@ -8,74 +9,151 @@ from pathlib import Path
 import pytest
 import torch
 
-from speedy_cifar.recipes.settings import flag
-from tests.helpers import FLAGS, ROOT, SCRIPT, SOURCE, one_line, python, same_weights
+from speedy_cifar.hyperparameters import flag
+from speedy_cifar.runs.records import read_results
+from speedy_cifar.runs.scaling import for_script
+from speedy_cifar.scripts import script_of
+from tests.helpers import (
+    FLAGS,
+    ROOT,
+    SCRIPT,
+    module_of,
+    one_line,
+    python,
+    same_weights,
+    source_of,
+    written,
+)
 
 SMALL_FLAGS = "--width 8 --batch-size 30 --epochs 2".split()
 
 
 @pytest.fixture
-def command(like_cifar, monkeypatch):
-    """`python main.py`, in this process. It returns the exit status."""
+def command(like_cifar, monkeypatch, recipe):
+    """`python main.py` or `python fast.py`, in this process. It returns the exit status."""
 
     def command(*words, alone=False):
-        argv = ["main.py", "--data", like_cifar, *SMALL_FLAGS, *words]
+        argv, script = ["main.py", "--data", like_cifar, *SMALL_FLAGS, *words], module_of(recipe)
         with monkeypatch.context() as patch:
             patch.setattr(sys, "argv", [*map(str, argv)])
-            patch.setattr(SCRIPT, "DEVICE", torch.device("cpu"))
+            patch.setattr(script, "DEVICE", torch.device("cpu"))
+            patch.setattr(script, "hyp", dict(script.hyp))
             if alone:
-                patch.setattr(SCRIPT, "workbench", None)
+                patch.setitem(sys.modules, "speedy_cifar.command", None)
             try:
-                return SCRIPT.main() or 0
+                return script.main() or 0
             except SystemExit as done:
-                return done.code
+                if isinstance(done.code, str):  # as Python does
+                    print(done.code, file=sys.stderr)
+                return 1 if isinstance(done.code, str) else done.code
 
     return command
 
 
-def test_it_is_short_and_has_a_reason_and_a_use_for_each_key():
-    assert len(SOURCE.splitlines()) <= 480 and "fmt:" not in SOURCE
-    assert re.findall(r'(?m)^    "(\w+)": .*,  # \S', SOURCE) == list(SCRIPT.hyp)
-    assert set(re.findall(r'\bh\["(\w+)"\]', SOURCE)) == SCRIPT.hyp.keys()
+@pytest.mark.stock
+def test_each_key_has_a_reason_and_a_use(recipe):
+    source, keys = source_of(recipe), module_of(recipe).hyp.keys()
+    assert re.findall(r'(?m)^    "(\w+)": .*,  # \S', source) == list(keys)
+    assert set(re.findall(r'\bh\["(\w+)"\]', source)) == keys and "fmt:" not in source
 
 
-def test_every_key_is_a_flag(command, capsys):
+@pytest.mark.stock
+def test_the_scripts_repeat_their_shared_parts_exactly():
+    def definitions(recipe):
+        nodes = ast.parse(source := source_of(recipe)).body
+        return {n.name: ast.get_source_segment(source, n) for n in nodes if hasattr(n, "name")}
+
+    ours, theirs = definitions("speedy"), definitions("fast")
+    for name in "Data whitening crop cutmix shrink schedule logits_of lookahead accuracy".split():
+        assert ours[name] == theirs[name]
+    tails = {source_of(recipe).partition("\ndef precision(")[2] for recipe in ("speedy", "fast")}
+    assert len(tails) == 1 and "def main(" in tails.pop()
+
+
+def test_every_key_is_a_flag(command, recipe, capsys):
     assert command("--help", alone=True) == 0
     text = capsys.readouterr().out
-    assert all(flag(key) in text for key in SCRIPT.hyp) and "--no-mirror" in text
+    assert all(flag(key) in text for key in module_of(recipe).hyp) and "--no-mirror" in text
+
+
+BAD_VALUES = [
+    ("--epochs 0", "epochs must be"),
+    ("--epochs nan", "epochs"),
+    ("--epochs two", "--epochs"),
+    ("--width 1.5", "--width"),
+    ("--momentum 2", "momentum"),
+    ("--translate 1000", "translate"),
+    ("--activation step", "gelu"),
+    ("--precision fp8", "fp16"),
+    ("--tta 3", "tta"),
+    ("--runs 0", "--runs"),
+]
+
+
+@pytest.mark.parametrize("words, cause", BAD_VALUES)
+def test_a_bad_value_is_one_line_and_is_never_handed_over(command, capsys, patch, words, cause):
+    patch("parse", lambda *_: pytest.fail("it was handed over"))
+    assert command(*words.split()) == 2
+    assert one_line(capsys, cause).count("\n") == 1
+
+
+@pytest.mark.parametrize("words", ["--widht 8", "--recipe fast", "--data demo"])
+def test_alone_what_needs_the_package_says_so(command, capsys, words):
+    assert command(*words.split(), alone=True) == 2
+    assert one_line(capsys, words.split()[0], "pip install").count("\n") == 1
 
 
 @pytest.mark.parametrize(
     "words, cause",
     [
-        ("--epochs 0", "epochs must be above 0"),
-        ("--epochs nan", "epochs"),
-        ("--epochs two", "--epochs"),
-        ("--momentum 2", "momentum"),
-        ("--activation step", "gelu"),
-        ("--tta 6", "tta"),
-        ("--runs 0", "--runs"),
-        ("--widht 8", "--widht"),
-        ("--recipe fast", "pip install"),
-        ("--data demo", "pip install"),
+        ("--lr 1e9 --weight-decay 1e9", "loss became"),
+        ("--bias-lr 1e8 --precision fp32", "blew up"),
+        ("--width 1000000", "out of memory"),
+        ("--widen-third 100000", "out of memory"),
     ],
 )
-def test_alone_bad_input_is_one_line(command, capsys, words, cause):
-    assert command(*words.split(), alone=True) == 2
+def test_alone_a_failed_run_is_one_line(command, capsys, words, cause):
+    assert command(*words.split(), alone=True) == 1
     assert one_line(capsys, cause).count("\n") == 1
 
 
-@pytest.mark.parametrize("alone", [True, False])
+@pytest.mark.parametrize("more", [[], ["--device", "cpu"]])
 @pytest.mark.parametrize("damage", [os.remove, lambda path: os.truncate(path, 5000)])
-def test_a_missing_or_cut_file_is_named(command, like_cifar, capsys, alone, damage):
+def test_a_missing_or_cut_file_is_named(command, like_cifar, capsys, more, damage):
     damage(like_cifar / "data_batch_3.bin")
-    assert command(alone=alone) == 2
+    assert command(*more) == 2
     assert one_line(capsys, "data_batch_3.bin").count("\n") == 1
 
 
-def test_speedrun_refuses_a_mistyped_key(tiny):
+def test_speedrun_raises_for_a_mistyped_key(tiny):
     with pytest.raises(ValueError, match="no key 'epoch'"):
-        SCRIPT.speedrun(tiny, epoch=1)
+        SCRIPT.speedrun(for_script(SCRIPT, tiny, "cpu")[0], epoch=1)
+
+
+OWN_KEYS = [
+    ("betas", (0.9, 0.99), "0.8,0.9", (0.8, 0.9)),
+    ("widths", [1, 2], "[3,4,5]", [3, 4, 5]),
+    ("kinds", ("a",), "b,cd", ("b", "cd")),
+    ("shift", 0.0, "-2e-3", -0.002),
+    ("net", "small", "12", "12"),
+    ("loss", "plain", "focal", "focal"),
+    ("subset", "all", "animals", "animals"),
+    ("save", 1, "3", 3),
+    ("compile", False, None, True),
+]
+
+
+@pytest.mark.parametrize("more", [[], ["--device", "cpu"]])
+def test_a_key_of_any_kind_and_name_reaches_the_run(command, recipe, monkeypatch, more):
+    script, seen = module_of(recipe), []
+    words = []
+    for key, default, text, _ in OWN_KEYS:
+        monkeypatch.setitem(script.hyp, key, default)
+        words += [f"{flag(key)}={text}"] if text else [flag(key)]
+    real = script.make_criterion
+    monkeypatch.setattr(script, "make_criterion", lambda h: seen.append(h) or real(h))
+    assert command(*words, "--epochs", 0.2, *more) == 0
+    assert [seen[0][key] for key, *_ in OWN_KEYS] == [value for *_, value in OWN_KEYS]
 
 
 @pytest.mark.parametrize("cut", [None, 3073 * 9999])
@@ -84,31 +162,56 @@ def test_it_reads_the_real_set_and_sees_a_cut_between_two_images(cifar, tmp_path
     for file in Path(os.environ["CIFAR10_DIR"]).glob("*.bin"):
         (tmp_path / file.name).write_bytes(file.read_bytes()[: cut if "_4" in file.name else None])
     if cut:
-        with pytest.raises(ValueError, match="data_batch_4.bin is missing or cut short"):
+        with pytest.raises(ValueError, match="data_batch_4.bin is missing, cut short"):
             SCRIPT.load_cifar10(tmp_path)
-    else:
-        assert all(map(torch.equal, (t.cpu() for t in SCRIPT.load_cifar10(tmp_path)[:4]), cifar))
+    else:  # the package has taken it to bytes, and back
+        again = for_script(SCRIPT, cifar, SCRIPT.DEVICE)[0]
+        assert all(map(torch.equal, SCRIPT.load_cifar10(tmp_path)[:4], again))
 
 
-def test_a_seed_trains_the_same_net_alone_in_a_clone_and_with_out(command, tmp_path, monkeypatch):
-    nets, real = [], SCRIPT.Run.make_net
-    monkeypatch.setattr(SCRIPT.Run, "make_net", lambda run: nets.append(real(run)) or nets[-1])
-    assert command("--seed", 3, alone=True) == command("--seed", 3) == 0
-    assert command("--seed", 3, "--out", tmp_path, "--device", "cpu") == command("--seed", 4) == 0
-    alone, in_a_clone, with_out, other_seed = nets
-    same_weights(alone, in_a_clone)
+def test_a_seed_trains_the_same_net_alone_and_with_out(command, recipe, tmp_path, monkeypatch):
+    """At a size that Winograd's convolutions would take, so that they are turned off by hand."""
+    script, nets = module_of(recipe), []
+    real = script.make_net
+    monkeypatch.setattr(script, "make_net", lambda *given: nets.append(real(*given)) or nets[-1])
+    run = "--width 16 --batch-size 64 --epochs 1 --precision fp32 --tta 1 --mirror --seed".split()
+    package = "--out", tmp_path, "--device", "cpu"
+    assert command(*run, 3, alone=True) == command(*run, 3) == command(*run, 4) == 0
+    assert command(*run, 3, *package, "--no-winograd") == command(*run, 3, *package) == 0
+    alone, beside_the_package, other_seed, with_out, with_winograd = nets
+    same_weights(alone, beside_the_package)
     same_weights(alone, with_out)
-    assert not alone.head.weight.equal(other_seed.head.weight)
+    assert not alone.head.weight.equal(with_winograd.head.weight)
+    gaps = [(net.head.weight - alone.head.weight).norm() for net in (with_winograd, other_seed)]
+    assert gaps[0] < gaps[1] / 10
+
+
+def test_a_seed_also_seeds_numpy_and_random(like_cifar, tmp_path, recipe):
+    more = "plain = crop\ncrop = lambda *a: plain(*a) + np.random.rand() + random.random()"
+    script = script_of(written(tmp_path / "mine.py", more=more, recipe=recipe))
+    data = script.load_cifar10(like_cifar)
+    first, second = (script.speedrun(data, width=4, epochs=2, tta=1) for _ in range(2))
+    assert first.logits.equal(second.logits)
 
 
 @pytest.mark.slow
-def test_copied_alone_it_learns_and_gives_the_mean(like_cifar, tmp_path):
-    (tmp_path / "main.py").write_text(SOURCE)
-    (tmp_path / "speedy_cifar.py").write_text("raise ModuleNotFoundError(name=__name__)")
-    words = "--data", like_cifar, *SMALL_FLAGS, "--epochs", 9, "--loss-scale", 100, "--runs", 2
-    done = python("main.py", *words, cwd=tmp_path)
+def test_copied_alone_it_learns_and_gives_the_mean(like_cifar, recipe, tmp_path):
+    (tmp_path / "mine.py").write_text(source_of(recipe))
+    (tmp_path / "speedy_cifar.py").write_text("raise SystemExit('it imported the package')")
+    rates = "--lr", 0.3, "--bias-lr", 10
+    words = "--data", like_cifar, *SMALL_FLAGS, "--epochs", 9, *rates, "--runs", 2
+    done = python("mine.py", *words, cwd=tmp_path)
     assert done.returncode == 0 and not done.stderr, done.stderr
     assert float(re.search(r"2 runs: mean ([\d.]+)%", done.stdout)[1]) > 50
+
+
+@pytest.mark.slow
+def test_main_hands_fast_to_the_other_script_unless_it_is_an_edited_copy(like_cifar, tmp_path):
+    words = "--data", like_cifar, *FLAGS, "--recipe", "fast", "--out", tmp_path
+    assert "fast (fast.py)" in python(written(tmp_path / "same.py"), *words).stdout
+    done = python(written(tmp_path / "mine.py", more="EDITED = True"), *words)
+    assert done.returncode == 2 and "mine.py would be ignored" in done.stderr
+    assert len(read_results(tmp_path / "results.jsonl")) == 1
 
 
 NOTEBOOK = """import sys, torch
@@ -119,23 +222,32 @@ for cell in {cells!r}:
 
 
 @pytest.mark.slow
-def test_in_a_notebook_a_paste_starts_nothing_and_later_cells_take_effect(like_cifar, tmp_path):
+def test_in_a_notebook_a_paste_starts_nothing_and_later_cells_take_effect(
+    like_cifar, recipe, tmp_path
+):
     go = "run = speedrun(data, width=8, batch_size=30, epochs=1)\n"
+    again = f"%run -i {ROOT / 'main.py'} --data {like_cifar} {' '.join(FLAGS)} --out . --resume"
     cells = [
         "import torch; state = torch.get_rng_state()",
-        SOURCE,
+        source_of(recipe),
         "assert state.equal(torch.get_rng_state()) and not torch.cuda.is_initialized()",
         f"print('pasted'); data = load_cifar10({str(like_cifar)!r})",
         go + "first = run.net",
         """class Group(nn.Sequential):
-    def __init__(self, h, inputs, outputs):
+    def __init__(self, inputs, outputs, h):
         super().__init__(nn.Conv2d(inputs, outputs, 3, 2), nn.ReLU())""",
         go + "assert type(run.net.groups[0]) is Group is not type(first.groups[0])",
-        "Run.losses = lambda self, logits, targets: 0 * logits.sum(1) + 7",
+        "make_criterion = lambda h: lambda logits, targets: 0 * logits.sum(1) + 7",
         go,
-        f"%run -i {ROOT / 'main.py'} --data {like_cifar} {' '.join(FLAGS)} --recipe fast",
+        "from speedy_cifar import train",
+        "net, record = train(data, script=globals(), epochs=1, width=8)",
+        "assert type(net.groups[0]) is Group and record['history'][0]['train_loss'] == 7",
+        f"{again} --recipe fast",
         "print('SEEN', type(net).__name__, record['recipe'], len(data.train_labels))",
+        again,
+        again,
     ]
     done = python("-c", NOTEBOOK.format(cells=cells), cwd=tmp_path)
     assert done.returncode == 0 and done.stdout.startswith("pasted\n"), done.stdout + done.stderr
-    assert done.stdout.count(" 7.0000 ") == 1 and "SEEN SpeedyResNet fast 300" in done.stdout
+    assert done.stdout.count(" 7.0000 ") == 2 and "SEEN SpeedyResNet fast 300" in done.stdout
+    assert len(read_results(tmp_path / "results.jsonl")) == 3  # a notebook's run is never reused

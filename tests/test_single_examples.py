@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import speedy_cifar as sc
 from speedy_cifar.data.arrays import make_data
-from tests.helpers import SMALL, Watch, train
+from tests.helpers import SMALL, Watch, as_in, train
 
 STILL = {"translate": 0, "mirror": False, "cutmix": 0}  # so that a batch shows the set's images
 
@@ -33,7 +33,7 @@ def test_every_id_names_the_callers_own_row(tiny, tmp_path, form, changes):
         return batch, targets
 
     def check(run):
-        torch.testing.assert_close(shown[-1], run.normalise(images[run.batch.ids]))
+        torch.testing.assert_close(shown[-1], as_in(run, images[run.batch.ids]))
         trained.update(run.batch.ids.tolist())
 
     trained = set()

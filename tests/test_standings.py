@@ -11,8 +11,9 @@ import speedy_cifar as sc
 from lab import standings
 from lab.shared import cost, figures
 from speedy_cifar.command import exit_status
-from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.presets import RECIPES
 from speedy_cifar.runs.records import CIFAR10_HASH, append_result
+from speedy_cifar.scripts import script_for
 from tests.helpers import one_line, train
 
 PAGE = f"""Text above.
@@ -28,7 +29,7 @@ PAGE = f"""Text above.
 
 def test_ours_stand_at_their_estimate_and_peers_at_their_best_time():
     ours, peer = (row for _, row in standings._by_source(PAGE))
-    seconds = cost.estimate(sc.settings("fast", epochs=0.1))
+    seconds = cost.estimate(script_for("fast")[1], sc.settings("fast", epochs=0.1))
     assert ours == ("fast --epochs 0.1", 71.25, pytest.approx(seconds), True)
     assert peer == ("a peer", 94, 3.09, False)
 
@@ -45,7 +46,7 @@ def test_estimates_and_measurements_are_told_apart():
 
 def test_the_file_of_figures_has_every_recipe_and_is_drawn(tmp_path, monkeypatch):
     asked = []
-    monkeypatch.setattr(cost, "estimate", lambda h: asked.append(h) or len(asked))
+    monkeypatch.setattr(cost, "estimate", lambda script, h: asked.append(h) or len(asked))
     standings.draw(["--out", str(tmp_path / "picture.png")])
     assert all(sc.settings(recipe) in asked for recipe in RECIPES)
     assert Image.open(tmp_path / "picture.png").width > 600
@@ -57,7 +58,7 @@ def clone(tmp_path, monkeypatch):
     shutil.copy(standings.ROOT / "README.md", tmp_path)
     monkeypatch.setattr(standings, "FIGURES", Path(shutil.copy(standings.FIGURES, tmp_path)))
     monkeypatch.setattr(standings, "ROOT", tmp_path)
-    monkeypatch.setattr(cost, "estimate", lambda h: 2)
+    monkeypatch.setattr(cost, "estimate", lambda script, h: 2)
     return tmp_path
 
 

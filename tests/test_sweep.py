@@ -14,12 +14,13 @@ import sqlalchemy as sql
 import speedy_cifar as sc
 from lab import report, sweep
 from lab.shared import cost, seconds
+from lab.shared.stepper import Sizes
 from lab.shared.store import RUNS, Store
 from speedy_cifar.command import exit_status
-from speedy_cifar.recipes.numbers import RECIPES
+from speedy_cifar.presets import RECIPES
 from speedy_cifar.runs.records import read_results
 from speedy_cifar.scripts import script_of
-from tests.helpers import ROOT, SOURCE, one_line, written
+from tests.helpers import ROOT, one_line, source_of, written
 
 SET = "--set width=4 batch_size=32 epochs=1 validation=0.4 mirror=on".split()
 
@@ -39,6 +40,20 @@ def ask(words, tmp_path):
     return ask
 
 
+@pytest.fixture
+def pretend(patch):
+    """In place of training, a function of the seed and the settings gives a record's scores."""
+
+    def pretend(scores):
+        def train(data, recipe, seed, hyp, **_):
+            usual = {"flops": 1, "tempered_loss": 1, "history": [], "train_seconds": seed + 1}
+            return None, usual | {"seed": seed, "device": "cpu"} | scores(seed=seed, **hyp)
+
+        patch("train", train)
+
+    return pretend
+
+
 def test_compare_runs_each_seed_once_and_on_validation(ask, trained):
     ask("compare --b epochs=2")
     answer = ask("compare --b epochs=2 --runs 3")
@@ -52,18 +67,17 @@ def test_compare_runs_each_seed_once_and_on_validation(ask, trained):
     assert answer["difference"] == pytest.approx(gap / 3)
 
 
-def test_any_number_of_arms_each_paired_with_the_first(ask, patch, capsys, tmp_path):
-    def train(data, seed, epochs, **_):
-        accuracy = 0.5 + seed / 10 + (epochs - 1) * (0.01 + seed % 2 / 10_000)
-        return None, {"accuracy": accuracy, "flops": 1, "seed": seed}
+def test_any_number_of_arms_each_paired_with_the_first(ask, pretend, capsys, tmp_path):
+    @pretend
+    def scores(seed, epochs, **_):
+        return {"accuracy": 0.5 + seed / 10 + (epochs - 1) * (0.01 + seed % 2 / 10_000)}
 
-    patch("train", train)
     answer = ask("compare --b epochs=2 --arm epochs=0.5 --runs 3")
     better, worse = (pair["verdict"] for pair in answer["paired"])
     assert (better, worse) == ("better", "worse")
     assert answer["paired"][0].items() <= answer.items()
     said = capsys.readouterr().out
-    assert "epochs=0.5 against the first, seed for seed: -0.50" in said
+    assert "epochs=0.5 against defaults, seed for seed: -0.50" in said
     for side in answer["sides"]:
         assert "{mean:.2%} ({mean_low:.2%} to {mean_high:.2%})".format(**side) in said
     report.report([str(tmp_path)])
@@ -84,9 +98,8 @@ def test_results_hold_each_run_of_each_arm_once_and_warnings_name_theirs(ask, tm
 
 
 GAIN = """hyp["gain"] = 1.0
-class Run(Run):
-    def forward(self, net, images):
-        return self.h["gain"] * super().forward(net, images)"""
+def logits_of(net, images, h, usual=logits_of):
+    return h["gain"] * usual(net, images, h)"""
 
 
 def test_an_edited_copy_is_searched_and_ablated_and_its_text_is_kept(ask, tmp_path):
@@ -94,7 +107,8 @@ def test_an_edited_copy_is_searched_and_ablated_and_its_text_is_kept(ask, tmp_pa
     shared = f"{' '.join(SET)} {script}"
     answer = ask(f"search --space gain=0.5:2 --trials 2 --finalists 1 {shared}")
     gains = {record["hyp"]["gain"] for record in Store(tmp_path).records()}
-    assert gains == {trial["settings"]["gain"] for trial in answer["trials"]}
+    ends = {0.5, 2}  # two short runs show that the key has an effect
+    assert gains == ends | {trial["settings"]["gain"] for trial in answer["trials"]}
     script.write_text(text + "EDITED_AGAIN = True\n")
     later = ask(f"ablate --tricks tta {shared} gain=2")
     kept = [(tmp_path / each["scripts"][str(script)]).read_text() for each in (answer, later)]
@@ -112,7 +126,7 @@ def test_flags_that_are_given_twice_add_up(ask, trained):
 
 def test_a_shared_key_needs_an_effect_in_only_one_arm(ask, trained):
     ask("compare --set muon_lr=0.1 --b recipe=fast")
-    assert [record["hyp"]["muon"] for record in trained[:2]] == [False, True]
+    assert [record["hyp"].get("muon_lr") for record in trained[:2]] == [None, 0.1]
 
 
 def test_an_edit_counts_or_is_refused(ask, words, tmp_path, capsys, like_cifar, trained):
@@ -120,7 +134,7 @@ def test_an_edit_counts_or_is_refused(ask, words, tmp_path, capsys, like_cifar, 
         assert exit_status(lambda: sweep.sweep(words(question))) == 2
         one_line(capsys, cause)
 
-    (script := tmp_path / "mine.py").write_text(SOURCE + "# Only a comment differs.\n")
+    (script := tmp_path / "mine.py").write_text(source_of() + "# Only a comment differs.\n")
     refused(f"compare --b {script}", "the same code and settings")
     written(script, more='hyp["epochs"] = 3.0')
     refused(f"compare --b {script}", "changes epochs")
@@ -128,9 +142,55 @@ def test_an_edit_counts_or_is_refused(ask, words, tmp_path, capsys, like_cifar, 
     stock, ours = ask(f"compare --b {script}")["sides"]
     assert ours["flops"] < stock["flops"]
     inverted = """def load_cifar10(path, load=load_cifar10):
-    return (data := load(path))._replace(train_images=~data.train_images)"""
+    return (data := load(path))._replace(train_images=data.train_images.flip(2))"""
     written(script, more=inverted)
     refused(f"compare --b {script} --data {like_cifar}", "reads the set otherwise")
+
+
+@pytest.mark.parametrize(
+    "question", ["compare --b {script}", "compare --set {script} --b lr=0.5",
+                 "search --set {script} --space momentum=0.5:0.9 lr=0.1:1"]
+)  # fmt: skip
+def test_a_change_without_effect_stops_the_sweep(words, tmp_path, capsys, trained, question):
+    deaf = """def make_optimizers(net, h, usual=make_optimizers):
+    return usual(net, h | {"lr": 0.25, "bias_lr": 1.0})"""
+    script = written(tmp_path / "mine.py", more=deaf)
+    question = f"{question.format(script=script)} --runs 5 --set lr=0.25 bias_lr=1 warmup=0"
+    assert exit_status(lambda: sweep.sweep(words(question))) == 2
+    one_line(capsys, "very same weights", "no effect")
+    assert {record["seed"] for record in trained} == {0}
+
+
+@pytest.mark.parametrize("score, best", [("accuracy", 0.9), ("loss", 0.5)])
+def test_the_chosen_score_decides(ask, pretend, score, best):
+    @pretend
+    def scores(seed, momentum, **_):  # the two disagree
+        noise = seed % 2 * momentum / 1e5
+        return {"accuracy": momentum + noise, "tempered_loss": momentum + noise}
+
+    answer = ask(f"search --space momentum=0.5,0.9 --trials 6 --score {score}")
+    assert answer["winner"]["settings"] == {"momentum": best}
+    answer = ask(f"compare --a momentum=0.5 --b momentum=0.9 --score {score}")
+    assert answer["verdict"] == ("better" if best == 0.9 else "worse")
+
+
+def test_a_winner_is_an_arm_on_fresh_seeds_and_keeps_its_name(ask, pretend, capsys, tmp_path):
+    pretend(lambda seed, momentum, **_: {"accuracy": momentum - seed % 3 * momentum / 100})
+    found = ask("search --space momentum=0.1:0.7 --trials 3 --set tta=2 --name slow")
+    searched = {line["seed"] for line in read_results(tmp_path / "results.jsonl")}
+    usual, winner = (answer := ask("compare --b winner=slow"))["sides"]
+    assert winner["settings"].items() >= (found["winner"]["settings"] | {"tta": 2}).items()
+    assert winner["name"] == "slow" and searched.isdisjoint(winner["seeds"])
+    assert f"{sum(usual['train_seconds']) / 2:.2f}" in capsys.readouterr().out.replace(",", "")
+    renamed = ask("compare --b winner=slow --names ours theirs")
+    assert [side["name"] for side in renamed["sides"]] == ["ours", "theirs"]
+    assert renamed["paired"] == answer["paired"]
+
+
+def test_a_run_without_a_learning_curve_stands_in_for_none_with_one(ask):
+    for flag, scored in (("", False), ("--eval-every 1", True)):
+        (row,) = ask(f"compare --b tta=1 {flag}")["sides"][0]["histories"][0]
+        assert ("accuracy_no_tta" in row) == scored
 
 
 def test_a_recipe_named_by_a_number_stays_a_name(ask, trained):
@@ -147,8 +207,9 @@ def test_ablate_gives_accuracy_and_flops(ask, capsys):
 
 def test_every_trick_is_used_by_a_recipe_and_can_be_switched_off():
     for name, off in sweep.TRICKS.items():
-        changed = [sc.settings(r, **off) != sc.settings(r) for r in RECIPES]
-        assert any(changed) or name == "p-norm", name
+        having = [r for r in RECIPES if off.keys() <= sc.settings(r).keys()]
+        changed = [sc.settings(r, **off) != sc.settings(r) for r in having]
+        assert any(changed) or (name == "p-norm" and having), name
 
 
 def test_exchange_runs_fractional_epochs(ask, trained):
@@ -158,12 +219,11 @@ def test_exchange_runs_fractional_epochs(ask, trained):
     assert epochs == [0.5, 1.5, 4] * 2 and answer["grid"][::49] == pytest.approx([0.5, 4])
 
 
-def test_exchange_fits_each_score_to_its_own_epochs(ask, patch):
-    def train(data, seed, epochs, **_):
-        error = (0.1 + 0.4 / epochs) * (1.001 if seed else 0.999)
-        return None, {"accuracy": 1 - error, "flops": 1, "seed": seed}
+def test_exchange_fits_each_score_to_its_own_epochs(ask, pretend):
+    @pretend
+    def scores(seed, epochs, **_):
+        return {"accuracy": 1 - (0.1 + 0.4 / epochs) * (1.001 if seed else 0.999)}
 
-    patch("train", train)
     answer = ask("exchange --epochs 8 1 2 4 --target 0.8")
     assert answer["needed"] == pytest.approx(4, rel=0.02)
     for epochs, low, high in zip(answer["grid"], answer["low"], answer["high"], strict=True):
@@ -171,14 +231,14 @@ def test_exchange_fits_each_score_to_its_own_epochs(ask, patch):
 
 
 @pytest.mark.parametrize("how", ["--sampler tpe", "--sampler genetic --population 4 --front"])
-def test_a_search_climbs_past_divergence_and_reruns_its_finalists(ask, patch, how):
-    def hill(data, seed, momentum, width, **_):
+def test_a_search_climbs_past_divergence_and_reruns_its_finalists(ask, pretend, how):
+    @pretend
+    def hill(seed, momentum, width, **_):
         if momentum > 0.8:
             raise sc.Diverged("nan")
         accuracy = 0.9 - (momentum - 0.4) ** 2 + width / 1000 + seed % 3 / 10_000
-        return None, {"accuracy": accuracy, "flops": width, "seed": seed}
+        return {"accuracy": accuracy, "flops": width}
 
-    patch("train", hill)
     answer = ask(f"search --space momentum=0:1 width=4,8 --trials 24 {how}")
     assert len(answer["trials"]) == 24 and any(t["values"] is None for t in answer["trials"])
     assert abs(answer["finalists"][0]["settings"]["momentum"] - 0.4) < 0.1
@@ -191,18 +251,19 @@ def test_a_search_climbs_past_divergence_and_reruns_its_finalists(ask, patch, ho
 
 def test_a_front_of_seconds_is_estimated_on_a_cpu(ask, trained, capsys):
     question = "search --space epochs=1,3 --trials 2 --finalists 1 --front"
-    flops = [trial["values"][1] for trial in ask(question)["trials"]]
-    assert flops == [record["flops"] for record in trained[:2]]
+    for seed, trial in enumerate(ask(question)["trials"]):
+        made = {(run["seed"], run["hyp"]["epochs"]): run["flops"] for run in trained}
+        assert trial["values"][1] == made[seed, trial["settings"]["epochs"]]
     capsys.readouterr()
     answer = ask(f"{question} seconds")
     assert "estimated A100 seconds" in capsys.readouterr().out
     last = trained[-1]
-    sizes = cost.Sizes(last["train_examples"], 1, last["image_shape"], len(last["classes"]))
+    sizes = Sizes(last["train_examples"], 1, last["image_shape"], len(last["classes"]))
     prices = [(trial["settings"], trial["values"][1]) for trial in answer["trials"]]
     prices += [(row["settings"], row["seconds"]) for row in answer["finalists"]]
     assert len(prices) == 3
     for changes, price in prices:
-        assert price == cost.estimate(last["hyp"] | changes, sizes)
+        assert price == cost.estimate(script_of(), last["hyp"] | changes, sizes)
 
 
 def test_a_front_of_seconds_is_measured_on_a_gpu(ask, words, trained, monkeypatch, capsys):
@@ -214,7 +275,8 @@ def test_a_front_of_seconds_is_measured_on_a_gpu(ask, words, trained, monkeypatc
     question = "search --space epochs=1,2 --trials 1 --front seconds"
     on("cpu")
     answer = ask(question)
-    trial, *reruns = (record["train_seconds"] for record in trained)
+    (chosen,) = (trial["settings"]["epochs"] for trial in answer["trials"])
+    trial, *reruns = (run["train_seconds"] for run in trained if run["hyp"]["epochs"] == chosen)
     assert answer["seconds_label"] == "seconds on cpu"
     assert answer["trials"][0]["values"][1] == trial
     assert answer["finalists"][0]["seconds"] == pytest.approx(sum(reruns) / 2)
@@ -229,13 +291,14 @@ def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, patch):
     calls, real = [], sc.train
 
     def train(*args, **options):
-        calls.append((options["seed"], options["lr"]))
+        if options["hyp"]["epochs"] == 1:  # shorter runs only try whether the key has an effect
+            calls.append((options["seed"], options["hyp"]["lr"]))
         if len(calls) == 3:
             raise KeyboardInterrupt
         return real(*args, **options)
 
     patch("train", train)
-    question = "search --space lr=1e-4:1e-2:log --trials 4 --finalists 1"
+    question = "search --space lr=1e-4:1e-2:log --trials 4 --finalists 1 --set warmup=0"
     assert exit_status(lambda: sweep.sweep(words(question))) == 130
     ask(question)
     assert [seed for seed, _ in calls[:5]] == [0, 1, 2, 2, 3] and calls[2] == calls[3]
@@ -247,13 +310,11 @@ def test_an_edited_copy_is_a_side_with_its_own_settings_and_runs(ask, tmp_path, 
     script = written(tmp_path / "mine.py", more=GAIN)
     # Long enough to learn: nets that are all at chance score alike, whatever the edit.
     compare = f"compare --set width=8 batch_size=16 epochs=24 validation=0.4 --b {script}"
-    stock, same = ask(compare)["sides"]
-    assert same["accuracies"] == stock["accuracies"] and len(trained) == 4
-    answer = ask(f"{compare} gain=0")
-    assert max(answer["sides"][1]["accuracies"]) < min(stock["accuracies"])
-    script.write_text(script.read_text().replace('self.h["gain"]', "math.nan"))
+    stock, silenced = ask(f"{compare} gain=0")["sides"]
+    assert max(silenced["accuracies"]) < min(stock["accuracies"])
+    script.write_text(script.read_text().replace('h["gain"] *', "math.nan *"))
     assert ask(compare)["sides"][1]["diverged"] == 2
-    assert len(trained) == 6 and len(list(tmp_path.glob("compare-*.json"))) == 3
+    assert len(trained) == 4 and len(list(tmp_path.glob("compare-*.json"))) == 2
 
 
 @pytest.mark.parametrize(
@@ -262,13 +323,13 @@ def test_an_edited_copy_is_a_side_with_its_own_settings_and_runs(ask, tmp_path, 
 def test_after_an_edit_of_main_every_run_is_made_again_and_the_old_ones_stay(
     ask, trained, tmp_path, patch, question
 ):
-    assert not ask(question)["notes"]
+    assert "other code" not in str(ask(question)["notes"])
     count = len(trained)
     ask(question)
     assert len(trained) == count
     edited_main = script_of(written(tmp_path / "main.py", more="EDITED = True"))
-    patch("_stock", lambda: edited_main)
-    assert "other code" in ask(question)["notes"][0]
+    patch("_stock", lambda recipe: edited_main)
+    assert "other code" in ask(question)["notes"][-1]
     assert len(trained) == len(Store(tmp_path).records()) > count
     assert {record["source_hash"] for record in trained[count:]} == {edited_main.source_hash}
 
@@ -298,12 +359,9 @@ def test_a_trial_that_raises_does_not_block_its_search(ask, capsys):
     ],
 )
 def test_an_answer_is_replaced_only_by_a_fuller_one(
-    ask, tmp_path, monkeypatch, patch, first, second, files
+    ask, tmp_path, monkeypatch, pretend, first, second, files
 ):
-    def train(data, seed, epochs, **_):
-        return None, {"accuracy": 0.9 - 0.3 / epochs + seed % 5 / 1000, "flops": 1, "seed": seed}
-
-    patch("train", train)
+    pretend(lambda seed, epochs, **_: {"accuracy": 0.9 - 0.3 / epochs + seed % 5 / 1000})
     monkeypatch.setattr(sweep.stats, "exchange_rate", lambda *_, **__: {"needed": None})
     for question in (first, second, second):
         ask(question)
@@ -318,7 +376,8 @@ def test_a_damaged_stored_run_is_one_line_and_is_made_again(ask, tmp_path, train
     store = Store(tmp_path)
     key = store.connection.execute(RUNS.select()).first().key
     store.connection.execute(RUNS.update().where(RUNS.c.key == key).values(record=damage))
-    assert ask("compare --b tta=1") == before and len(trained) == 5
+    after = ask("compare --b tta=1")
+    assert after["paired"] == before["paired"] and len(trained) == 5
     assert capsys.readouterr().err.count("is not whole") == 1
 
 
@@ -328,9 +387,9 @@ def test_a_damaged_stored_run_is_one_line_and_is_made_again(ask, tmp_path, train
         ("compare --b widht=8", "did you mean 'width'"),
         ("compare --b tta=1 --arm tta=1", "the same code and settings"),
         ("compare --b epochs=1", "the same code and settings"),
-        ("compare --b muon_lr=0.1", "muon_lr has no effect"),
-        ("compare --set recipe=fast cutmix_epochs=2 --b tta=1", "cutmix_epochs has no effect"),
-        ("search --space grow_until=0.1:0.9", "grow_until has no effect"),
+        ("compare --b muon_lr=0.1", "muon_lr is a setting of fast.py"),
+        ("compare --set cutmix=0 cutmix_from=0.5 --b tta=1", "cutmix_from has no effect"),
+        ("search --space grow_until=0.1:0.9 --set start_scale=1", "grow_until has no effect"),
         ("compare --b width", "KEY=VALUE"),
         ("compare --b width=wide", "int"),
         ("search --space momentun=0:1", "did you mean 'momentum'"),
@@ -343,6 +402,8 @@ def test_a_damaged_stored_run_is_one_line_and_is_made_again(ask, tmp_path, train
         (f"compare --b tta=1 --seed {'9' * 20}", "at most"),
         ("compare --b one.py two.py", "--arm two.py"),
         ("compare", "needs --b"),
+        ("compare --b tta=1 --names one", "2 different names"),
+        ("compare --b winner=nobody", "has the name 'nobody'"),
         ("search --space tta=1,2 --trials 1000000", "at most"),
         ("ablate --tricks muon", "not a trick in use"),
         ("exchange --epochs 1 2", "three"),
@@ -375,6 +436,8 @@ from lab import sweep
 from lab.shared import common, runner
 
 def train(*args, real=runner.train, **options):
+    if options["hyp"]["epochs"] < 1:  # it only tries whether the key has an effect
+        return real(*args, **options)
     with open({log!r}, "a") as log:
         print(os.getpid(), options["seed"], file=log)
     while not os.path.exists({log!r} + ".go") and options["seed"] >= 2:
@@ -392,7 +455,7 @@ def test_two_workers_share_a_study_and_one_is_killed(request, words, tmp_path, s
     url, log = request.getfixturevalue("postgres") if shared else None, tmp_path / "log"
     (script := tmp_path / "worker.py").write_text(WORKER.format(root=str(ROOT), log=str(log)))
     torchrun = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --".split()
-    question = words("search --space lr=1e-4:1e-2:log --trials 6 --finalists 1")
+    question = words("search --space lr=1e-4:1e-2:log --trials 6 --finalists 1 --set warmup=0")
     question += ["--storage", url] if shared else []
     command = [sys.executable, *(torchrun if shared else []), script, *question]
     log.touch()
@@ -409,7 +472,7 @@ def test_two_workers_share_a_study_and_one_is_killed(request, words, tmp_path, s
         assert sorted(worker.wait(180) == 0 for worker in workers) == [False, True]
     seeds = [int(line.split()[1]) for line in log.read_text().splitlines()]
     assert sorted(seed for seed in seeds if seed < 6) == sorted([*range(6), lost])
-    assert len(Store(tmp_path, url).connection.execute(RUNS.select()).all()) == 6 + 2 + 2
+    assert len(Store(tmp_path, url).connection.execute(RUNS.select()).all()) == 2 + 6 + 2 + 2
     (answer,) = tmp_path.glob("search-*.json")
     assert [bool(trial["values"]) for trial in json.loads(answer.read_text())["trials"]] == [
         True

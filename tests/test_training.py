@@ -1,57 +1,68 @@
+import contextlib
 import json
+import random
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import speedy_cifar as sc
-from speedy_cifar.runs.device import PRECISIONS, warn_of_idle_gpu
-from speedy_cifar.speed.tuned import Tuned
-from tests.helpers import SCRIPT, every_recipe, finish, same_weights, started, train
+from lab.fp16 import TensorCores
+from tests.helpers import SCRIPT, alone, every_recipe, module_of, same_weights, train
 
 SPEED_ALONE = "channels_last graphs fused winograd packing".split()
-FAST_ONLY = {
-    "sample_share": 1.0, "full_epochs": 0, "hard_examples": False, "grow_until": 0.2,
-    "stem_bias_steps": 0, "muon_lr": 0.1, "muon_momentum": 0.3, "muon_rescale": False,
+CHANGES = {
+    "epochs": 2.5, "batch_size": 16, "validation": 0.3, "subset": 0.5, "translate": 0, "cutmix": 5,
+    "width": 12, "whiten_eps": 0.1, "whiten_images": 10, "ema_every": 2, "tta": 1,
+    "activation": "relu", "full_epochs": 0, "stem_bias_steps": 0, "loss_scale": 1e-9,
 }  # fmt: skip
-CHANGES = FAST_ONLY | {
-    "epochs": 2.5, "batch_size": 16, "validation": 0.3, "subset": 0.5, "translate": 0, "cutmix": 0,
-    "cutmix_epochs": 1.0, "brightness": 0.1, "contrast": 0.1, "start_scale": 0.75, "width": 12,
-    "widen_second": 1.5, "widen_third": 1.5, "activation": "silu", "whiten_eps": 0.1,
-    "whiten_images": 10, "label_smoothing": 0.0, "warmup": 0.0, "decay_until": 0.5,
-    "final_lr_ratio": 0.5, "ema_epochs": 0.0, "ema_every": 2, "ema_warmup": 0.0, "tta": 1,
-}  # fmt: skip
-
-
-BASE = {"epochs": 3, "full_epochs": 1, "ema_every": 5}  # so that every setting comes into play
+BASE = {  # so that every setting comes into play
+    "speedy": {"epochs": 3, "ema_every": 5, "ema_from": 0.6},
+    "fast": {"epochs": 3, "ema_every": 5, "ema_from": 0.6, "full_epochs": 1},
+}
 
 
 @pytest.fixture(scope="module")
 def usual(tiny):
-    return {r: train(tiny, r, **BASE)[1]["logits"] for r in ("speedy", "fast")}
+    return {recipe: train(tiny, recipe, **BASE[recipe])[1]["logits"] for recipe in BASE}
 
 
-@pytest.mark.parametrize("key", [key for key in sc.settings() if key not in SPEED_ALONE])
-def test_every_setting_changes_the_result(tiny, usual, key):
-    recipe, default = "fast" if key in FAST_ONLY else "speedy", sc.settings()[key]
+@pytest.mark.stock
+@pytest.mark.parametrize(
+    "recipe, key", [(r, key) for r in BASE for key in sc.settings(r) if key not in SPEED_ALONE]
+)
+def test_every_setting_changes_the_result(tiny, usual, recipe, key):
+    base, before = BASE[recipe], usual[recipe]
+    needed = {"widen_stem": {"both_signs": False}, "loss_scale": {"precision": "fp16"}}.get(key)
+    default = sc.settings(recipe, **base)[key]
     value = (
         CHANGES[key] if key in CHANGES else not default if type(default) is bool else default / 2
     )
-    logits = train(tiny, recipe, **BASE | {key: value})[1]["logits"]
-    assert logits.shape != usual[recipe].shape or (logits - usual[recipe]).abs().max() > 1e-4
+    with TensorCores() if needed else contextlib.nullcontext():
+        if needed:
+            before = train(tiny, recipe, **(base := base | needed))[1]["logits"]
+        logits = train(tiny, recipe, **base | {key: value})[1]["logits"]
+    assert logits.shape != before.shape or (logits - before).abs().max() > 1e-4
 
 
 def test_the_same_seed_repeats_exactly_and_another_does_not(tiny, usual, recipe):
-    same, other = (train(tiny, recipe, seed=s, **BASE)[1]["logits"] for s in (0, 1))
+    same, other = (train(tiny, recipe, seed=s, **BASE[recipe])[1]["logits"] for s in (0, 1))
     assert same.equal(usual[recipe]) and not other.equal(same)
 
 
 def test_warming_up_leaves_no_trace(tiny, recipe, request):
-    cold = finish(started(tiny, recipe))
+    def noisy(images, targets):
+        calls.append(len(images))
+        return images + random.random() + np.random.rand() + torch.rand(1), targets
+
+    calls = []
+    cold = train(tiny, recipe, augment=noisy)[0]
     request.getfixturevalue("capture")
-    warm = finish(started(tiny, recipe, graphs=False, fused=False))
-    assert isinstance(warm, Tuned) and not isinstance(cold, Tuned)
-    same_weights(warm.net, cold.net)
+    warm = train(tiny, recipe, augment=noisy, graphs=False, fused=False)[0]
+    assert len(calls) == 3 * 8
+    same_weights(warm, cold)
 
 
 @pytest.mark.slow
@@ -83,27 +94,28 @@ def test_the_record(tiny):
     assert json.loads(json.dumps(record)) == record
     assert record["accuracy"] == int((logits.argmax(1) == tiny.test_labels).sum()) / 40
     facts = [record[key] for key in ("format", "steps", "train_examples", "test_examples")]
-    assert facts == [1, 10, 128, 40] and record["classes"] == tiny.classes
+    assert facts == [2, 10, 128, 40] and record["classes"] == tiny.classes
     assert [row["epoch"] for row in record["history"]] == [1, 2, 2.5]
-    assert [row["test_loss"] is None for row in record["history"]] == [True, False, True]
+    assert ["accuracy_no_tta" in row for row in record["history"]] == [False, True, False]
     assert all(record[f"{clock}_seconds"] > 0 for clock in ("train", "eval", "setup"))
 
 
-def test_what_is_on_each_clock(tiny, monkeypatch, patch):
-    time = [0.0]
-    patch("now", lambda _: time[0])
-    costs = {"make_net": 1000, "start": 100, "set_learning_rates": 1, "predict": 10_000}
-    for name, cost in costs.items():
-        real = getattr(SCRIPT.Run, name)
-
-        def costly(*args, real=real, cost=cost, **options):
+def test_what_is_on_each_clock(tiny, recipe, monkeypatch, patch, capture):
+    def costly(real, cost):
+        def function(*arguments):
             time[0] += cost
-            return real(*args, **options)
+            return real(*arguments)
 
-        monkeypatch.setattr(SCRIPT.Run, name, costly)
-    record = train(tiny, eval_every=1, tta=1)[1]
+        return function
+
+    time, script = [0.0], module_of(recipe)
+    patch("now", lambda _: time[0])
+    monkeypatch.setattr(script, "time", SimpleNamespace(perf_counter=lambda: time[0]))
+    for name, cost in {"whitening": 100, "shrink": 1, "predict": 10_000}.items():
+        monkeypatch.setattr(script, name, costly(getattr(script, name), cost))
+    record = train(tiny, recipe, eval_every=1, tta=1, graphs=False, fused=False)[1]
     clocks = [record[f"{clock}_seconds"] for clock in ("setup", "train", "eval")]
-    assert clocks == [1000, 108, 10_000]
+    assert clocks == [8, 108, 10_000]  # the warm-up rehearses all eight steps
 
 
 def test_a_set_smaller_than_a_batch_in_any_shape(recipe):
@@ -147,36 +159,27 @@ def test_validation_and_subset_are_stratified_and_apart(demo):
 )
 def test_each_gpu_gets_a_precision_that_it_is_fast_at(monkeypatch, capability, precision):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
-    assert SCRIPT.best_dtype(torch.device("cuda")) == PRECISIONS[precision]
-    assert SCRIPT.best_dtype(torch.device("mps")) == torch.float32
+    assert SCRIPT.precision(torch.device("cuda"), {"precision": "auto"}) == precision
+    assert SCRIPT.precision(torch.device("mps"), {"precision": "auto"}) == "fp32"
 
 
 @pytest.mark.parametrize(
-    "cards, visible, cuda, words",
+    "cards, warns",
     [
-        ("GPU 0: NVIDIA A100", None, "13.0", "driver for CUDA 13.0"),
-        ("Failed to initialize NVML: Driver/library version mismatch", None, "13.0", "driver"),
-        ("GPU 0: NVIDIA A100", None, None, "has no CUDA"),
-        ("GPU 0: NVIDIA A100", "", "13.0", None),
-        ("No devices found.", None, "13.0", None),
+        ("GPU 0: NVIDIA A100", True),
+        ("Failed to initialize NVML: Driver/library version mismatch", True),
+        ("No devices found.", False),
     ],
 )
-def test_an_unusable_card_is_told_once(
-    tiny, tmp_path, monkeypatch, capsys, cards, visible, cuda, words
+def test_a_script_names_its_device_and_any_card_that_it_cannot_use(
+    tiny, recipe, tmp_path, monkeypatch, capsys, cards, warns
 ):
     (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{cards}'\n")
     tool.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if visible is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.mps, "is_available", lambda: False)
-    warn_of_idle_gpu.cache_clear()
-    train(tiny, epochs=0.25, device="cpu")
-    assert not capsys.readouterr().err
-    for _ in range(2):
-        train(tiny, epochs=0.25, device="auto")
-    lines = capsys.readouterr().err.splitlines()
-    assert [words in line for line in lines] == ([True] if words else [])
+    script, data, h = alone(tiny, recipe, epochs=0.25)
+    script.speedrun(data, **h)
+    said = capsys.readouterr()
+    assert said.out.startswith("Training on cpu in fp32")
+    assert ["NVIDIA card" in line for line in said.err.splitlines()] == [True] * warns

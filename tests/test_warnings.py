@@ -29,7 +29,7 @@ def test_a_run_that_blew_up_says_so_and_returns(tiny, capsys):
     def linear(channels, classes):
         return nn.Sequential(nn.Flatten(), nn.Linear(3072, classes))
 
-    record = train(tiny, make_model=linear, lr=1.0)[1]
+    record = train(tiny, make_model=linear, lr=512.0)[1]
     assert record["notes"] == capsys.readouterr().err.splitlines()
     assert "blew up" in record["notes"][0] and "Lower --lr" in record["notes"][0]
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import speedy_cifar as sc
 from speedy_cifar.data.arrays import make_data
 from speedy_cifar.speed import cpu, winograd
-from tests.helpers import SCRIPT, all_close
+from tests.helpers import all_close, alone
 
 
 def maps(*shape):
@@ -119,10 +119,10 @@ def test_a_run_takes_it_by_default_and_learns_and_counts_the_same(calls, data):
     assert ours["test_loss"] == pytest.approx(plain["test_loss"], rel=1e-3)
 
 
-def test_the_script_takes_it_from_the_package(calls, data, monkeypatch):
-    monkeypatch.setattr(SCRIPT, "best_dtype", lambda device: torch.float32)
-    SCRIPT.speedrun(data, **SMALL)
-    assert calls
+def test_the_script_runs_as_written_though_the_package_is_there(calls, data):
+    script, scaled, h = alone(data, **SMALL)
+    script.speedrun(scaled, **h)
+    assert not calls
 
 
 def test_a_callback_runs_outside_it(calls, data):

@@ -16,14 +16,13 @@ from speedy_cifar import BadInput, predict, settings, train
 from speedy_cifar.data.selection import Images
 from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import keys_of
+from speedy_cifar.hyperparameters import describe, refuse_idle
 from speedy_cifar.messages import blame, escaped
-from speedy_cifar.recipes.settings import refuse_idle
-from speedy_cifar.recipes.suiting import plan
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import choose_device
+from speedy_cifar.runs.plan import plan
 from speedy_cifar.runs.records import digest, identity
-from speedy_cifar.runs.train import describe
-from speedy_cifar.scripts import script_of
+from speedy_cifar.scripts import script_for
 
 
 def corrupted(labels: Tensor, share: float, classes: int) -> Tensor:
@@ -49,19 +48,19 @@ class Collection:
 
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, changes = args, common.parse_settings(args.set)
-        self.recipe = changes.get("recipe", "speedy")
+        self.recipe, script = script_for(changes.get("recipe"))
         device = common.own_device(args.device)
         precision = choose_device(device, args.precision)[1]
         self.where: Any = {"device": device, "precision": precision}
-        self.store, given = Store(args.out, args.storage), common.load_announced(args)
+        self.store, given = Store(args.out, args.storage), common.load_announced(args, script)
         overrides = {key: value for key, value in changes.items() if key != "recipe"}
         refuse_idle(overrides, [settings(self.recipe, **overrides)])
-        self.h, images, _ = plan(given, self.recipe, overrides)
+        self.h, images, _ = plan(given, self.recipe, script, overrides)
         self._choose_images(images)
         # The stored arrays follow the set's rows, so another order is another collection.
         rows: list[Any] = [images.id, self.train_ids.tolist(), self.test_ids.tolist()]
         rows += [str(keys_of(*self.data[:2])), str(keys_of(*self.data[2:4]))]
-        run = identity(script_of().source_hash, rows, self.h, precision, seed=0)
+        run = identity(script.source_hash, rows, self.h, precision, seed=0)
         self.name = digest([run, args.share, args.corrupt])[:8]
         self.folder = args.out / f"collect-{self.name}"
         self.folder.mkdir(exist_ok=True)

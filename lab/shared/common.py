@@ -13,15 +13,15 @@ from typing import Any, NoReturn
 import torch
 from filelock import FileLock
 
-from speedy_cifar import BadInput, load_data, settings
+from speedy_cifar import BadInput, load_data
 from speedy_cifar.command import exit_status, read_setting, unbreakable_output
-from speedy_cifar.data.sets import Data
+from speedy_cifar.data.sets import Data, first_classes
+from speedy_cifar.hyperparameters import defaults, full_settings
 from speedy_cifar.messages import escaped, say
-from speedy_cifar.recipes.settings import defaults
+from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import PRECISIONS
-from speedy_cifar.runs.train import first_classes
-from speedy_cifar.scripts import Hyp
+from speedy_cifar.scripts import script_for
 
 FORMAT = 1  # of the lab's JSON files and of its table of runs
 ADDS_UP: Any = {"nargs": "+", "action": "extend", "default": []}  # if the flag is given twice
@@ -46,7 +46,9 @@ def add_run_options(parser: argparse.ArgumentParser, scripts: bool = False) -> N
     add("--precision", default="auto", choices=["auto", *PRECISIONS])
     add("--compile", action="store_true", help="as for main.py")
     add("--seed", type=at_least(0, LAST_SEED), default=0, help="the first seed")
-    shared = "keys of hyp, or recipe=NAME" + ", or FILE.py: an edited copy of main.py" * scripts
+    shared = (
+        "keys of hyp, or recipe=NAME" + ", or FILE.py: an edited copy of either script" * scripts
+    )
     add("--set", **ADDS_UP, metavar="KEY=VALUE", help=shared)
 
 
@@ -96,14 +98,32 @@ def split_pair(pair: str) -> tuple[str, str]:
     return key.replace("-", "_"), text
 
 
-def parse_value(key: str, text: str, script: Any = None) -> Any:
-    """`text` as the type that the script's `hyp` has for `key`, checked."""
+def parse_value(key: str, text: str, chosen: Hyp) -> Any:
+    """`text` as a value of `key`, checked. `chosen` may name the `recipe` and the `script`."""
+    recipe, script = script_for(chosen.get("recipe"), chosen.get("script"))
     value = read_setting(text, defaults(script).get(key, ""))
-    return settings(script=script, **{key: value}).get(key, value)  # `recipe` is no key
+    return full_settings(recipe, script, {key: value})[key]
 
 
-def parse_settings(pairs: Iterable[str], script: Any = None) -> Hyp:
-    return {key: parse_value(key, text, script) for key, text in map(split_pair, pairs)}
+def parse_settings(pairs: Iterable[str], shared: Hyp | None = None) -> Hyp:
+    """The recipe among them, or that of `shared`, decides which keys there are."""
+    texts = dict(map(split_pair, pairs))
+    recipe = {"recipe": texts.pop("recipe")} if "recipe" in texts else {}
+    chosen = (shared or {}) | recipe
+    script_for(chosen.get("recipe"), chosen.get("script"))
+    return recipe | {key: parse_value(key, text, chosen) for key, text in texts.items()}
+
+
+def shared_settings(pairs: Iterable[str], recipes: Iterable[str]) -> Hyp:
+    """Changes that each of these recipes must be able to take."""
+    pairs = [pair for pair in pairs if split_pair(pair)[0] != "recipe"]
+    return [parse_settings(pairs, {"recipe": recipe}) for recipe in recipes][0]
+
+
+def whitening_filters(weights: dict[str, Any]) -> list[Any] | None:
+    """Those of a script's net among these weights, without fast.py's negated copies."""
+    found = [tensor for name, tensor in weights.items() if name.endswith("whiten.weight")]
+    return found[0][: found[0][0].numel()].tolist() if found else None
 
 
 def write_json(path: Path, kind: str, content: dict[str, Any]) -> None:

@@ -5,8 +5,8 @@ import functools
 import inspect
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 from unittest import mock
 
 import torch
@@ -17,14 +17,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
-from speedy_cifar.data.sets import Data
-from speedy_cifar.recipes.phases import phases_of
-from speedy_cifar.runs.assembly import new_run
-from speedy_cifar.scripts import Hyp, script_of
+from lab.shared.stepper import CIFAR10, Sizes, Stepper, meta_data, phases_of, script_settings
+from speedy_cifar.presets import Hyp
+from speedy_cifar.runs import loop
+from speedy_cifar.scripts import Script
 from speedy_cifar.speed import check, launch, tuned
 from speedy_cifar.speed.graphs import GraphedNet, Pool
-from speedy_cifar.speed.tuned import Tuning
-from speedy_cifar.speed.twin import fused
 
 A100_FLOPS = 312e12  # a second, on its fp16 tensor cores
 
@@ -39,18 +37,6 @@ NO_LAUNCH = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view"
 OVERWRITE = {"copy_", "_foreach_copy_", "fill_", "zero_"}  # these do not read what they write to
 KEEP_LAYOUT = ("convolution", "native_batch_norm", "max_pool2d")  # on a GPU, but not on `meta`
 _IN_PLACE = ("velocities", "weights", "running_mean", "running_var")  # of the fused kernels
-
-
-class Sizes(NamedTuple):
-    """All that a count needs to know of the data."""
-
-    train_examples: int
-    test_examples: int
-    image: Sequence[int]  # channels, height, width
-    classes: int
-
-
-CIFAR10 = Sizes(50_000, 10_000, (3, 32, 32), 10)
 
 
 def tensors(*trees: Any) -> list[Tensor]:
@@ -156,66 +142,61 @@ class _Autocast(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _Unchecked(Tuning):
-    """`meta` has no values to compare, so each path is taken as it is first met."""
-
-    def stand_in(self, call: Any) -> Any:
-        return self.paths.get(call) or functools.partial(self.first_call, call)
-
-    def first_call(self, call: Any, images: Tensor) -> Tensor:
-        self.paths[call] = fused(self.net) if "kernels" in self.stages else self.net
-        if "graphs" in self.stages and call.learning:
-            self.paths[call] = GraphedNet(self.paths[call], self.pool)
-            self.paths[call].record(images)
-        return self.paths[call](images)
-
-
 @contextlib.contextmanager
 def meta_run(
-    h: Hyp, meter: Meter, sizes: Sizes = CIFAR10, script: Any = None, on_launch: Any = None
-) -> Iterator[Any]:
-    """A started fp16 run on tensors that hold nothing. It takes a GPU's paths, under the meter."""
+    script: Script, h: Hyp, meter: Meter, sizes: Sizes = CIFAR10, on_launch: Any = None
+) -> Iterator[Stepper]:
+    """An fp16 run on tensors that hold nothing. It takes a GPU's paths, under the meter."""
 
     def jitted(kernel: Any) -> Any:  # it is indexed by a grid, and then called
         return defaultdict(lambda: functools.partial(on_launch or meter.add_kernel, kernel))
 
-    with torch.device("meta"):
-        x, x_test = (torch.empty(n, *sizes.image, dtype=torch.uint8) for n in sizes[:2])
-        y, y_test = (torch.empty(n, dtype=torch.int64) for n in sizes[:2])
-    data = Data(x, y, x_test, y_test, [str(i) for i in range(sizes.classes)])
+    def prepare(tuning: Any, call: Any, images: Tensor, logits_of: Any) -> None:
+        """`meta` has no values to compare, so each path is taken unchecked."""
+        net: Any = tuned.fused(tuning.net, [*filter(tuning.has, ("groups", "stem"))])
+        if tuning.has("graphs"):
+            logits_of((net := GraphedNet(net, tuning.pool)).record, images)
+        tuning.paths[call] = tuned.NetPath(net)
+
+    h = h | {"whiten": False}
+    calls = phases_of(script, script_settings(script, h, "fp16"), sizes)
+    autocast: Any = {"autocast": _Autocast, "get_autocast_dtype": lambda _: torch.float16}
     with (
-        mock.patch.object(torch, "autocast", _Autocast),
+        mock.patch.multiple(torch, is_autocast_enabled=lambda *_: True, **autocast),
         mock.patch.object(launch, "jitted", jitted),
         mock.patch.object(check, "is_close", lambda *_: True),
         mock.patch.object(Pool, "capture", meter.capture),
-        mock.patch.multiple(tuned, DEVICES=("meta",), Tuning=_Unchecked),
+        mock.patch.object(tuned, "DEVICES", ("meta",)),
+        mock.patch.object(tuned.Tuning, "_prepare", prepare),
+        mock.patch.multiple(loop, now=lambda _: 0, rehearse=lambda *_: calls),
+        meter,
     ):
-        run = new_run(script_of(script), data, h | {"whiten": False}, torch.float16)
-        run.start(0)
-        with meter:
-            run.optimizers = [run.tuning.optimizer(made) for made in run.optimizers]
-            yield run
+        yield Stepper(script, meta_data(script, sizes), h, "fp16")
 
 
-def count(h: Hyp, sizes: Sizes = CIFAR10, script: Any = None) -> Any:
+def count(script: Script, h: Hyp, sizes: Sizes = CIFAR10) -> Any:
     """Totals for a whole run, from the first step of each phase, and its peak of live bytes."""
     meter, totals = Meter(), Counter[str]()
-    with meta_run(h, meter, sizes, script) as run:
+    with meta_run(script, h, meter, sizes) as run:
         meter.watch(run.data[:4])
-        for steps in phases_of(run):
-            run.step = steps[0]
-            with mock.patch.object(run, "shuffle", return_value=run.shuffle()):
-                for _ in range(2):  # the first records the graphs and makes the optimizer's state
-                    run.step = steps[0]
-                    meter.totals.clear()
-                    next(run.epoch())
+        meter.totals.clear()
+        batches = min(run.steps, run.batches.per_epoch)
+        images, loading = run.load(batches), meter.totals.copy()
+        for call, steps in run.phases.items():
+            for _ in range(2):  # the first makes the optimizer's state
+                meter.totals.clear()
+                run.take(steps[0])
             step = meter.totals
+            for key, value in loading.items():  # its share: of the bytes by images, else by batches
+                step[key] += value * (
+                    call.shape[0] / images if key in ("bytes", "busy") else 1 / batches
+                )
             # The host queues work while the GPU runs, so the slower of the two sets the pace.
             step["estimate"] = max(step["busy"], step["launches"] * LAUNCH_SECONDS)
             totals.update({key: value * len(steps) for key, value in step.items()})
-    return {**totals, "steps": run.steps, "shapes": len(phases_of(run)), "peak": meter.peak}
+    return {**totals, "steps": run.steps, "shapes": len(run.phases), "peak": meter.peak}
 
 
-def estimate(h: Hyp, sizes: Sizes = CIFAR10) -> float:
+def estimate(script: Script, h: Hyp, sizes: Sizes = CIFAR10) -> float:
     """An estimate of `train_seconds` on an A100, in fp16 and without `--compile`."""
-    return count(h, sizes)["estimate"]
+    return count(script, h, sizes)["estimate"]

@@ -17,6 +17,7 @@ _IN_LATEX |= {"[": "{[}", "*": "{*}"}  # at the start of a row, the last one's e
 def _for_a_spreadsheet(cell: Any) -> Any:
     """It would run a cell that starts like a formula. Our own signed figures are harmless."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    cell = escaped(cell) if isinstance(cell, str) else cell  # `cat` would send it to a terminal
     is_figure = re.fullmatch(r"[-+][\d.]+%?( \([-+][\d.]+ to [-+][\d.]+\))?", str(cell))
     return f"'{cell}" if is_formula and not is_figure else cell
 

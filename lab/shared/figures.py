@@ -9,8 +9,8 @@ from lab.shared import common, timing
 from lab.shared.peers import STOCK_EAGER, STOCK_KERNELS
 from speedy_cifar import BadInput, settings
 from speedy_cifar.messages import blame
+from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.records import CIFAR10_HASH, read_results
-from speedy_cifar.scripts import Hyp
 
 HEADING = "| system | whose figures | accuracy | PFLOP | A100 seconds |"
 ON_A_CARD = "ours, on "
@@ -29,7 +29,7 @@ def read(path: Path) -> Figures:
 def settings_of(command: str) -> Hyp:
     """`command` is a recipe, and perhaps flags with values: `fast --epochs 18`."""
     recipe, *flags = command.split(" --")
-    changes = common.parse_settings([flag.replace(" ", "=") for flag in flags])
+    changes = common.parse_settings([flag.replace(" ", "=") for flag in flags], {"recipe": recipe})
     return settings(recipe, **changes)
 
 

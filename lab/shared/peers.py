@@ -1,19 +1,21 @@
 """Other people's speedruns: in our settings, and on our clock."""
 
 import tempfile
+from collections import OrderedDict
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
+from lab.shared.stepper import Stepper
 from speedy_cifar.data.sets import Data
-from speedy_cifar.recipes.phases import phase_of
+from speedy_cifar.hyperparameters import full_settings
+from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.device import now, prepare
-from speedy_cifar.scripts import Hyp, script_of
-from speedy_cifar.speed.cpu import OnCpu
+from speedy_cifar.scripts import script_for
 
 
 class Published(NamedTuple):
@@ -24,82 +26,52 @@ class Published(NamedTuple):
 
 STOCK_KERNELS = {"fused": False, "winograd": False, "packing": False}
 STOCK_EAGER = STOCK_KERNELS | {"graphs": False}
+
+# Every peer but hlb-CIFAR10 has fast.py's stem, so each is given as changes to that script.
+_RECORD: Hyp = {
+    **STOCK_KERNELS,
+    **dict(epochs=284 / 32, batch_size=1536, sample_share=1.0),  # 284 steps, 32 an epoch
+    **dict(width=64, widen_second=4.0, widen_third=4.0),
+    **dict(start_scale=0.75, grow_until=6 * 32 / 284),  # three epochs at each smaller size
+}
+_AIRBENCH: Hyp = {
+    **_RECORD | STOCK_EAGER,
+    **dict(activation="gelu", start_scale=1.0, brightness=0.0, contrast=0.0),
+}
+_AIRBENCH_SGD = _AIRBENCH | dict(muon=False, batch_size=1024, stem_bias_steps=3 * 48)
+_AIRBENCH_SGD |= dict(ema_from=0.0, ema_every=5)
+_WIDTHS_OF_95 = dict(width=128, widen_second=3.0, widen_third=3.0)
+
 PUBLISHED = {
-    "hlb-CIFAR10": Published(6.98, "speedy", STOCK_EAGER | {"epochs": 12.6}),
-    "airbench95": Published(
-        10.4,
-        "speedy",
-        {
-            **STOCK_EAGER,
-            "epochs": 15.0,
-            "width": 128,
-            "widen_second": 3.0,
-            "widen_third": 3.0,
-            "residual": False,
-            "both_signs": True,
-            "stem_bias_steps": 3 * 48,  # three epochs
-            "cutmix": 0,
-            "ema_epochs": 15.0,
-        },
-    ),
-    "Fulcrum (compiled)": Published(
-        1.83,
-        "fast",
-        {
-            **STOCK_KERNELS,
-            "epochs": 284 / 32,  # 284 steps, 32 an epoch
-            "sample_share": 1.0,
-            "hard_examples": False,
-            "grow_until": 6 * 32 / 284,  # three epochs at each smaller size
-        },
-    ),
+    "hlb-CIFAR10": Published(6.98, "hlb", STOCK_EAGER),
+    "airbench95": Published(10.4, "fast", _AIRBENCH_SGD | _WIDTHS_OF_95 | {"epochs": 15.0}),
+    "Fulcrum (compiled)": Published(1.83, "fast", _RECORD),
 }
 
-# By their names in the README: our `fast`, changed to each one's net and schedule.
-IN_OUR_SETTINGS = {
-    "Fulcrum, the record": PUBLISHED["Fulcrum (compiled)"].changes,
-    "airbench94_muon": {
-        **STOCK_EAGER,
-        "epochs": 8.0,
-        "batch_size": 2000,
-        "activation": "gelu",
-        "stem_bias_steps": 3 * 25,  # three epochs
-        "sample_share": 1.0,
-        "start_scale": 1.0,
-        "brightness": 0.0,
-        "contrast": 0.0,
-        "ema_epochs": 0.0,
-    },
+IN_OUR_SETTINGS: dict[str, Hyp] = {  # by their names in the README
+    "Fulcrum, the record": _RECORD,
+    "airbench94_muon": _AIRBENCH
+    | dict(epochs=8.0, batch_size=2000, stem_bias_steps=75, ema_from=1),
 }
 
 
-def airbench_run(name: str, data: Data, dtype: torch.dtype) -> Any:
+def airbench_stepper(name: str, data: Any, precision: str) -> Stepper:
     """The package's net for "94" or "95", on its schedule. Its loop needs CUDA, so ours runs it.
 
     Both loops use Nesterov SGD, crops, mirroring and a Lookahead on every fifth step.
     """
     import airbench
 
-    theirs, script = getattr(airbench, f"lib_airbench{name}").hyp["opt"], script_of(None)
-
-    class Run(script.Run):  # type: ignore[name-defined]
-        def make_net(self) -> nn.Module:
-            with mock.patch.object(nn.Module, "cuda", lambda net: net):  # `Run` chooses the device
-                return getattr(airbench, f"make_net{name}")().float()
-
-        def augment(self, ids: Tensor) -> tuple[Tensor, Tensor]:
-            self.net[0].bias.requires_grad = phase_of(self, self.step).bias_learns
-            return super().augment(ids)
-
-    epochs, batch_size = theirs["train_epochs"], theirs["batch_size"]
-    per_epoch = max(1, len(data.train_images) // batch_size)
-    h = script.hyp | {"epochs": epochs, "ema_epochs": epochs, "batch_size": batch_size}
-    h |= {"both_signs": True, "stem_bias_steps": theirs["whiten_bias_epochs"] * per_epoch}
-    h |= {"cutmix": 0, "whiten": False}  # whitening is not one of the steps
-    mixins = [OnCpu] if data.train_images.is_cpu else []  # for the allocator that ours have
-    run = type("Run", (*mixins, Run), {})(data, h | STOCK_EAGER, dtype)
-    run.start(0)
-    return run
+    with mock.patch.object(nn.Module, "cuda", lambda net: net):  # the data chooses the device
+        whiten, *rest = getattr(airbench, f"make_net{name}")().float()
+    net = nn.Sequential(OrderedDict(whiten=whiten, rest=nn.Sequential(*rest)))
+    net.to(data.train_images.device).to(memory_format=torch.channels_last)
+    theirs, (_, script) = getattr(airbench, f"lib_airbench{name}").hyp["opt"], script_for("fast")
+    per_epoch = max(1, len(data.train_images) // theirs["batch_size"])
+    changes = dict(epochs=theirs["train_epochs"], batch_size=theirs["batch_size"])
+    changes["stem_bias_steps"] = theirs["whiten_bias_epochs"] * per_epoch
+    h = full_settings("fast", script, _AIRBENCH_SGD | changes)
+    return Stepper(script, data._replace(classes=10), h, precision, net=net)
 
 
 def airbench_runner(data: Data, device: torch.device) -> Callable[[int], dict[str, Any]]:

@@ -8,9 +8,8 @@ import numpy as np
 from matplotlib import colormaps, colors, ticker
 from matplotlib.figure import Figure
 
-from lab.shared import tables
+from lab.shared import stats, tables
 from speedy_cifar.runs.records import target
-from speedy_cifar.runs.train import describe
 
 Groups = dict[str, list[dict[str, Any]]]  # results by setting
 STYLE: Any = {
@@ -46,19 +45,24 @@ def axes(x: str, y: str, height: float = 3.6) -> tuple[Figure, Any]:
 
 
 def learning_curves(groups: Groups, key: str, label: str, factor: float = 1) -> Figure | None:
+    """Each group's mean over its runs, with the 95% interval of that mean."""
     figure, ax = axes("epoch", label)
     for i, (name, records) in enumerate(groups.items()):
         by_epoch: dict[float, list[float]] = {}
         for row in (row for record in records for row in record.get("history", ())):
             if row.get(key) is not None:
-                by_epoch.setdefault(row["epoch"], []).append(factor * row[key])
+                by_epoch.setdefault(row["epoch"], []).append(row[key])
         if epochs := sorted(by_epoch):
-            low, mean, high = ([f(by_epoch[e]) for e in epochs] for f in (np.min, np.mean, np.max))
-            ax.plot(epochs, mean, ".-", color=f"C{i}", label=f"{name} (n={len(records)})")
+            most = 1 if factor == 100 else math.inf  # an accuracy's limit
+            ends = [stats.mean_interval(by_epoch[epoch], most) for epoch in epochs]
+            mean, low, high = factor * np.array(ends, dtype=float).T  # one run has no interval
+            ax.plot(
+                epochs, mean, ".-", color=f"C{i}", label=f"{short(name, 40)} (n={len(records)})"
+            )
             ax.fill_between(epochs, low, high, color=f"C{i}", alpha=0.25, linewidth=0)
     if not ax.lines:
         return None
-    ax.legend()
+    ax.legend(ax.lines, [line.get_label() for line in ax.lines])  # even names that start with _
     return figure
 
 
@@ -160,7 +164,7 @@ def compare(answer: dict[str, Any]) -> Figure:
     figure, ax = axes("accuracy (%), a dot a run", "setting", 1.2 + 0.5 * count)
     for i, side in enumerate(answer["sides"]):
         ax.plot(100 * np.array(side["accuracies"]), [i] * len(side["accuracies"]), "o", alpha=0.6)
-    names = [short(describe(side["settings"])) for side in answer["sides"]]
+    names = [short(tables.name_of(side)) for side in answer["sides"]]
     if len(set(names)) < count:  # cut short, some are alike; the table has them whole, in order
         names = [f"{row}. {name}" for row, name in enumerate(names, 1)]
     ax.set_yticks(range(count), names)
@@ -198,11 +202,43 @@ def exchange(answer: dict[str, Any]) -> Figure:
     return figure
 
 
+def accuracy_of(trial: dict[str, Any]) -> float:
+    """An old answer has it only as the trial's first value."""
+    return trial.get("accuracy", trial["values"][0])
+
+
 def search(answer: dict[str, Any]) -> Figure:
-    scored = [(i, t["values"]) for i, t in enumerate(answer["trials"]) if t["values"]]
-    front = len(scored[0][1]) == 2
+    scored = [(i, trial) for i, trial in enumerate(answer["trials"]) if trial["values"]]
+    front = len(scored[0][1]["values"]) == 2
     price, unit = (answer["seconds_label"], 1) if "seconds_label" in answer else ("PFLOP", 1e15)
     figure, ax = axes(price if front else "trial", "validation accuracy (%), one run each")
-    x = [values[1] / unit if front else i for i, values in scored]
-    ax.plot(x, [100 * values[0] for _, values in scored], "o", alpha=0.6)
+    x = [trial["values"][1] / unit if front else i for i, trial in scored]
+    ax.plot(x, [100 * accuracy_of(trial) for _, trial in scored], "o", alpha=0.6)
+    return figure
+
+
+def sensitivity(answer: dict[str, Any], key: str) -> Figure:
+    """A search's accuracy against one of the settings that it varied."""
+    figure, ax = axes(short(key), "validation accuracy (%), one run each")
+    values = answer["space"][key]
+    place = values["choices"].index if "choices" in values else float
+    scored = [trial for trial in answer["trials"] if trial["values"]]
+    x = [place(trial["settings"][key]) for trial in scored]
+    ax.plot(x, [100 * accuracy_of(trial) for trial in scored], "o", alpha=0.6, label="trials")
+    if lost := [place(t["settings"][key]) for t in answer["trials"] if not t["values"]]:
+        at_the_foot = ax.get_xaxis_transform()
+        ax.plot(lost, [0.02] * len(lost), "x", color="C3", transform=at_the_foot, label="diverged")
+    if answer["winner"]:
+        winner = place(answer["winner"]["settings"][key])
+        ax.axvline(winner, color="0.3", linestyle="--", label="winner")
+    if "choices" in values:
+        ax.set_xticks(range(len(values["choices"])), [short(str(c)) for c in values["choices"]])
+        ax.set_xlim(-0.5, len(values["choices"]) - 0.5)
+    elif values["log"]:
+        ax.set_xscale("log")
+        ax.xaxis.set(major_formatter=PLAIN, minor_formatter=ticker.NullFormatter())
+        ax.xaxis.set_major_locator(
+            ticker.LogLocator(subs=(1, 3) if max(x) < 1e3 * min(x) else (1,))
+        )
+    ax.legend()
     return figure

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 
 from lab.shared import common, peers, timing
+from lab.shared.stepper import Stepper
 from speedy_cifar import BadInput, settings
 from speedy_cifar.data.sets import Data
 from speedy_cifar.messages import escaped, say
-from speedy_cifar.runs.device import PRECISIONS, prepare
-from speedy_cifar.scripts import Hyp, script_of
+from speedy_cifar.presets import Hyp
+from speedy_cifar.runs.device import prepare
+from speedy_cifar.scripts import script_for
 
 RECIPES = ["fast", "speedy", "95"]
 ROUNDS = 3
@@ -23,17 +25,17 @@ def device_name(device: torch.device) -> str:
     return f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
 
 
-def _peers(data: Data, precision: str) -> dict[str, Any]:
+def _peers(data: Any, precision: str) -> dict[str, Any]:
     """They run as stock PyTorch, without our kernels and without compiling."""
     runs = {
-        name: timing.ready(data, settings("fast", **changes), precision)
+        name: Stepper(script_for("fast")[1], data, settings("fast", **changes), precision)
         for name, changes in peers.IN_OUR_SETTINGS.items()
     }
     if not importlib.util.find_spec("airbench"):
         say("To time airbench94 and airbench95 too: pip install airbench")
         return runs
     for name in ("94", "95"):
-        runs[f"airbench{name}"] = peers.airbench_run(name, data, PRECISIONS[precision])
+        runs[f"airbench{name}"] = peers.airbench_stepper(name, data, precision)
     return runs
 
 
@@ -50,13 +52,15 @@ def race(
     if data.train_images.shape[1:] != (3, 32, 32) or len(data.classes) > 10:
         problem = "the peers' nets take only 32x32 colour images of at most 10 classes"
         raise BadInput(f"{problem}; leave out --data, to time them on CIFAR-10")
-    name, data = device_name(device), data.to(device)
+    name, scaled = device_name(device), timing.on_device(data, device)
     runs = {
-        recipe: timing.ready(data, settings(recipe, **changes), precision, compile)
+        recipe: Stepper(
+            script_for(recipe)[1], scaled, settings(recipe, **changes), precision, compile
+        )
         for recipe in recipes
     }
-    notes = [note for run in runs.values() if hasattr(run, "tuning") for note in run.tuning.notes]
-    runs |= _peers(data, precision)
+    notes = [note for run in runs.values() for note in run.loop.tuning.notes]
+    runs |= _peers(scaled, precision)
     # A CPU's steps take seconds each, so settling would double a wait of minutes.
     seconds = timing.time_steps(runs, rounds, settle=device.type != "cpu")
     return {
@@ -66,7 +70,7 @@ def race(
         "device": name,
         "precision": precision,
         "torch": str(torch.__version__),
-        "source_hash": script_of(None).source_hash,
+        "source_hash": script_for("fast")[1].source_hash,
         "changes": changes,
         "compiled": compile,
         "notes": notes,

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import io
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
@@ -16,14 +16,14 @@ from speedy_cifar.data.demo import DEMO
 from speedy_cifar.data.selection import fingerprint_of
 from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import keys_of
+from speedy_cifar.hyperparameters import defaults, describe, refuse_idle
 from speedy_cifar.messages import counted, say
-from speedy_cifar.recipes.settings import refuse_idle
-from speedy_cifar.recipes.suiting import plan
+from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import choose_device
+from speedy_cifar.runs.plan import MIRROR_ADVICE, plan
 from speedy_cifar.runs.records import FORMAT, append_result, digest, identity, read_results
-from speedy_cifar.runs.train import describe
-from speedy_cifar.scripts import Hyp, Script, script_of
+from speedy_cifar.scripts import Script, script_for, script_of
 
 Record = dict[str, Any]
 
@@ -34,8 +34,16 @@ def _identity_of(data: Data) -> list[Any]:
     return [fingerprints, data.train_images.shape[1:], data.classes]
 
 
+class Arm(NamedTuple):
+    recipe: str
+    script: Script
+    overrides: Hyp
+    data: Data  # as its script reads it
+    data_id: Any
+
+
 class Runner:
-    """Changes may name a `recipe`, or a `script`: an edited copy of main.py to train with."""
+    """Changes may name a `recipe`, or a `script`: an edited copy to train with."""
 
     def __init__(self, args: argparse.Namespace, base: Hyp) -> None:
         self.args, self.base, self.device = args, base, own_device(args.device)
@@ -44,38 +52,52 @@ class Runner:
         self.data = load_announced(args)
         self.notes: list[str] = []  # for the stored answer
         self.kept: dict[str, str] = {}  # for each edited copy, where in --out its text is
+        self.names: dict[str, str] = {}  # by the digest of its changes, each arm that has one
         self._plans: dict[str, tuple[Hyp, str]] = {}
         self._used: dict[tuple[str, str], Record] = {}  # by key and arm
-        # By its path: each script, the set as it reads it, and that set's fingerprint.
-        self._arms = {None: (script_of(), self.data, _identity_of(self.data))}
+        self._files: dict[str, Script] = {}  # each is read once, as it may be edited meanwhile
+        self.sets = {script_of(): (self.data, _identity_of(self.data))}
 
     def note(self, message: str) -> None:
         if message not in self.notes:
             self.notes.append(message)
             say(message)
 
-    def arm(self, changes: Hyp) -> tuple[Script, Data, Any]:
-        path = (self.base | changes).get("script")
-        if path not in self._arms:
-            script, data, args = script_of(path), self.data, self.args
-            self.kept[str(path)] = name = f"scripts/{script.source_hash}.py"
+    def name(self, changes: Hyp) -> str:
+        return self.names.get(digest(changes)) or describe(changes)
+
+    def arm(self, changes: Hyp) -> Arm:
+        args, given = self.args, self.base | changes
+        path = given.pop("script", None)
+        if path and path not in self._files:
+            self._files[path] = script = script_of(path)
+            self.kept[path] = name = f"scripts/{script.source_hash}.py"
             (args.out / name).parent.mkdir(exist_ok=True)
-            write_whole(args.out / name, script.text.encode())  # the file will be edited again
-            if data.in_order:  # CIFAR-10, which the script reads for itself
+            write_whole(args.out / name, script.text or b"")
+        recipe, script = script_for(given.pop("recipe", None), self._files.get(path))
+        if "validation" in script.hyp:
+            raise BadInput(f"a sweep needs the key validation; rename it in {script.file}")
+        if script not in self.sets:
+            self.sets[script] = usual = self.sets[script_of()]
+            if self.data.in_order:  # CIFAR-10, which the script reads for itself
                 data = load_data(args.data, args.image_size, script=script)
-            self._arms[path] = script, data, _identity_of(data)
-            if self._arms[path][2] != self._arms[None][2]:
-                self.note(f"{path} reads other images or labels than main.py does.")
-        return self._arms[path]
+                if (data_id := _identity_of(data)) != usual[1]:
+                    self.note(f"{script.file} reads other images or labels than main.py does.")
+                if data_id != usual[1] or data.scale != self.data.scale:
+                    self.sets[script] = data, data_id
+        # A shared key may be one that only another arm's script has.
+        overrides = {k: v for k, v in given.items() if k in changes or k in defaults(script)}
+        return Arm(recipe, script, overrides, *self.sets[script])
 
     def _plan(self, changes: Hyp) -> tuple[Hyp, str]:
         """An arm's settings, and the fingerprint of the images that it is scored on."""
         if (key := digest(changes)) not in self._plans:
-            script, data, _ = self.arm(changes)
-            given = {key: value for key, value in (self.base | changes).items() if key != "script"}
-            h, images, setters = plan(data, given.pop("recipe", "speedy"), given, script)
-            if setters["the data"] and data.name != DEMO:
+            arm = self.arm(changes)
+            h, images, setters = plan(arm.data, arm.recipe, arm.script, arm.overrides)
+            if setters["the data"] and arm.data.name != DEMO:
                 self.note(f"Set by the data: {describe(setters['the data'])}")
+            if "mirror" in setters["the data"]:
+                self.note(MIRROR_ADVICE.replace("--mirror", "--set mirror=on"))
             self._plans[key] = h, images.fingerprint[16:]
         return self._plans[key]
 
@@ -94,35 +116,46 @@ class Runner:
 
     def refuse_lost_edits(self, changes: Hyp) -> None:
         """A copy's `hyp` gives way to its recipe and to --set, as it does in a run of its own."""
-        its, ours, h = self.arm(changes)[0].hyp, script_of().hyp, self.hyp(changes)
+        arm, h = self.arm(changes), self.hyp(changes)
+        its, ours = defaults(arm.script), defaults(script_for(arm.recipe)[1])
         edited = [key for key in ours if its.get(key, ours[key]) != ours[key]]
-        if lost := [key for key in edited if h[key] != its[key] and key not in changes]:
-            path = (self.base | changes)["script"]
-            problem = f"{path} changes {', '.join(lost)}, but --set or the recipe overrides that"
-            raise BadInput(f"{problem}; give it beside the file's name, as KEY=VALUE")
+        beside_it = changes if "script" in changes else self.base | changes
+        if lost := [key for key in edited if h[key] != its[key] and key not in beside_it]:
+            problem = f"{arm.script.file} changes {', '.join(lost)}"
+            way_out = "give it beside the file's name, as KEY=VALUE"
+            raise BadInput(f"{problem}, but --set or the recipe overrides that; {way_out}")
+
+    def have_same_outcome(self, a: Hyp, b: Hyp, publish: bool = True) -> bool:
+        """Whether the first seed trains the very same weights under both, and scores them alike."""
+        runs = [self.one(changes, self.args.seed, publish) for changes in (a, b)]
+        first, second = ((run.get("weights_hash"), run.get("test_loss")) for run in runs)
+        return None not in first and first == second
 
     def key(self, changes: Hyp, seed: int) -> str:
-        script, _, images = self.arm(changes)
-        return identity(script.source_hash, images, self.hyp(changes), self.precision, seed)
+        arm, h = self.arm(changes), self.hyp(changes)
+        if self.args.eval_every:  # a run without a learning curve cannot stand in for one with it
+            h = h | {"eval_every": self.args.eval_every}
+        return identity(arm.script.source_hash, arm.data_id, h, self.precision, seed)
 
     def train(self, changes: Hyp, seed: int) -> Record:
-        script, data, _ = self.arm(changes)
+        arm = self.arm(changes)
         how: Any = {"device": self.device, "precision": self.precision, "seed": seed}
-        how |= {"compile": self.args.compile, "eval_every": 0, "verbose": False}
+        how |= {"compile": self.args.compile, "eval_every": self.args.eval_every, "verbose": False}
         try:
             with contextlib.redirect_stderr(warnings := io.StringIO()):
-                return train(data, **how | self.base | changes | {"script": script})[1]
+                return train(arm.data, arm.recipe, script=arm.script, hyp=arm.overrides, **how)[1]
         except Diverged as error:
             print(f"This run diverged: {error}.", file=warnings)
             lost = {"diverged": str(error), "hyp": self.hyp(changes), "seed": seed}
-            return lost | {"source_hash": script.source_hash}
+            return lost | {"source_hash": arm.script.source_hash}
         finally:
             for warning in warnings.getvalue().splitlines():
-                say(f"{describe(changes)}, seed {seed}: {warning}")
+                say(f"{self.name(changes)}, seed {seed}: {warning}")
 
-    def one(self, changes: Hyp, seed: int) -> Record:
+    def one(self, changes: Hyp, seed: int, publish: bool = True) -> Record:
         record = self.store.once(key := self.key(changes, seed), lambda: self.train(changes, seed))
-        self._used[key, describe(changes)] = record
+        if publish:
+            self._used[key, self.name(changes)] = record
         return record
 
     def publish(self) -> None:
@@ -150,6 +183,10 @@ def outcome(records: Sequence[Record]) -> dict[str, Any]:
         **dict(zip(("mean", "mean_low", "mean_high"), ends, strict=True)),
         "seeds": [record["seed"] for record in records],
         "accuracies": scores,
+        "losses": [record["tempered_loss"] for record in finished],
         "diverged": len(records) - len(finished),
         "flops": finished[0]["flops"] if finished else None,
+        "train_seconds": [record["train_seconds"] for record in finished],
+        "devices": sorted({record["device"] for record in finished}),
+        "histories": [record["history"] for record in finished],
     }

@@ -7,34 +7,36 @@ import optuna
 import sqlalchemy
 from optuna.trial import FrozenTrial, TrialState
 
-from lab.shared import stats
 from lab.shared.common import parse_value, split_pair
 from lab.shared.runner import Runner, outcome
 from lab.shared.seconds import Seconds
 from speedy_cifar import BadInput, Diverged
+from speedy_cifar.hyperparameters import describe, refuse_idle
 from speedy_cifar.messages import brief, say
-from speedy_cifar.recipes.settings import choices_for, refuse_idle
+from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.records import digest
-from speedy_cifar.runs.train import describe
-from speedy_cifar.scripts import Hyp
+from speedy_cifar.scripts import script_for
 
 Space = dict[str, dict[str, Any]]
 
 
-def parse_space(pairs: list[str], script: Any = None) -> Space:
+def parse_space(pairs: list[str], shared: Hyp) -> Space:
     """KEY=LOW:HIGH, KEY=LOW:HIGH:log or KEY=A,B,C."""
     space: Space = {}
     for key, text in map(split_pair, pairs):
+        if key == "recipe":
+            space[key] = {"choices": [script_for(name)[0] for name in text.split(",")]}
+            continue
         if key == "validation":
             raise BadInput("validation decides what is scored; fix it with --set")
         if ":" not in text:
             space[key] = {
-                "choices": [parse_value(key, choice, script) for choice in text.split(",")]
+                "choices": [parse_value(key, choice, shared) for choice in text.split(",")]
             }
             continue
         low, high, *rest = text.split(":")
-        ends, log = [parse_value(key, end, script) for end in (low, high)], rest == ["log"]
-        ranged = type(ends[0]) in (int, float) and not choices_for(key, script)
+        ends, log = [parse_value(key, end, shared) for end in (low, high)], rest == ["log"]
+        ranged = type(ends[0]) in (int, float) and key != "tta"
         if not ranged or ends[0] >= ends[1] or (rest and not (log and ends[0] > 0)):
             raise BadInput(f"write {key} as LOW:HIGH, LOW:HIGH:log (above 0) or A,B,C")
         space[key] = {"low": ends[0], "high": ends[1], "log": log}
@@ -72,17 +74,41 @@ def finalists(trials: list[FrozenTrial], count: int, front: bool) -> list[Hyp]:
     return [trial.params for trial in kept[:count]]
 
 
+def _refuse_keys_without_effect(runner: Runner, ends: dict[str, list[Any]]) -> None:
+    """A key's values must differ in some run, with the other keys at their first or last values."""
+
+    def all_alike(key: str, others: Hyp) -> bool:
+        first, *rest = (others | {key: value} for value in ends[key])
+        try:
+            return all(runner.have_same_outcome(first, other, publish=False) for other in rest)
+        except (OSError, sqlalchemy.exc.SQLAlchemyError):
+            raise
+        except Exception:  # a value that fails has an effect, which its trial will report
+            return False
+
+    corners = [{key: values[end] for key, values in ends.items()} for end in (0, -1)]
+    # Short runs nearly always differ, which spares the whole ones.
+    short = [corners[0] | {"epochs": runner.hyp(corners[0])["epochs"] / 10}]
+    for key in (key for key in ends if len(ends[key]) > 1):
+        if all(all_alike(key, others) for others in short + corners):
+            problem = f"every value of {key} trains the very same weights, so it has no effect"
+            raise BadInput(f"{problem}; check that the script reads it")
+
+
 def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
-    space, store = parse_space(args.space, runner.arm({})[0]), runner.store
+    space, store = parse_space(args.space, runner.base), runner.store
     if not runner.hyp({})["validation"]:
         raise BadInput("a search never scores on the test set; set validation above 0")
     ends = {k: v.get("choices") or [v["low"], v["high"]] for k, v in space.items()}
     corners = [runner.hyp({key: value}) for key in ends for value in ends[key]]
     refuse_idle([*runner.base, *space], corners)
+    _refuse_keys_without_effect(runner, ends)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
     seconds = Seconds(runner.device, args.compile) if args.front == "seconds" else None
     front = seconds.label if seconds else args.front  # one study never mixes two kinds of time
-    name = digest([runner.key({}, args.seed), space, args.sampler, args.population, front])
+    name = digest(
+        [runner.key({}, args.seed), space, args.sampler, args.population, front, args.score]
+    )
     directions: Any = ["maximize", "minimize"] if args.front else ["maximize"]
     storage = store.optuna_storage()
     with store.lock(name):
@@ -113,7 +139,8 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
             problems[number] = record["diverged"]
             return None
         price = seconds.of(record) if seconds else record["flops"]
-        return [record["accuracy"], price][: len(directions)]
+        score = -record["tempered_loss"] if args.score == "loss" else record["accuracy"]
+        return [score, price][: len(directions)]
 
     def do(number: int) -> None:
         study.sampler = make_sampler(args, number)
@@ -131,8 +158,10 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     store.share_out("Trials", [f"{name} {n}" for n in range(args.trials)], do, done)
     trials = study.get_trials()[: args.trials]
     complete = [trial for trial in trials if trial.state == TrialState.COMPLETE]
-    for trial in complete:  # so that those of other workers and earlier commands are published
-        runner.one(trial.params, args.seed + trial.number)
+    # This also publishes those of other workers and of earlier commands.
+    accuracies = {
+        t.number: runner.one(t.params, args.seed + t.number)["accuracy"] for t in complete
+    }
     chosen, fresh = finalists(complete, args.finalists, args.front), args.seed + 10**6
     seeds = range(fresh, fresh + args.runs)
     rows = []
@@ -145,9 +174,15 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
         raise Diverged(f"every trial or finalist failed{cause}; search other values")
     winner = None
     if not args.front:  # the best of several reruns is a little lucky too, so measure it once more
-        best = max(steady, key=lambda row: stats.mean_interval(row["accuracies"])[0])["settings"]
+        by_loss = min(steady, key=lambda row: sum(row["losses"]))
+        by_accuracy = max(steady, key=lambda row: row["mean"])
+        best = (by_loss if args.score == "loss" else by_accuracy)["settings"]
         (records,) = runner.many("Winner", [best], range(2 * fresh, 2 * fresh + args.runs))
         winner = {"settings": best, **outcome(records)}
-    tried = [{"settings": trial.params, "values": trial.values} for trial in trials]
-    answer = {"space": space, "trials": tried, "finalists": rows, "winner": winner}
+    tried = [
+        {"settings": trial.params, "values": trial.values, "accuracy": accuracies.get(trial.number)}
+        for trial in trials
+    ]
+    answer = {"name": args.name, "shared": runner.base, "space": space, "score": args.score}
+    answer |= {"trials": tried, "finalists": rows, "winner": winner}
     return answer | ({"seconds_label": seconds.label} if seconds else {})

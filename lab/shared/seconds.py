@@ -5,16 +5,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from lab.shared import cost
+from lab.shared.stepper import Sizes
 from speedy_cifar.messages import BadInput
-from speedy_cifar.recipes.settings import stored_settings
 from speedy_cifar.runs.device import choose_device, prepare
+from speedy_cifar.runs.prediction import script_that_made, stored_settings
 
 
 def estimated(record: dict[str, Any]) -> float:
     """An A100's time for the run, on data of the sizes that it had."""
     examples = record["train_examples"], record["test_examples"]
-    sizes = cost.Sizes(*examples, record["image_shape"], len(record["classes"]))
-    return cost.estimate(stored_settings(record["hyp"]), sizes)
+    sizes = Sizes(*examples, record["image_shape"], len(record["classes"]))
+    script = script_that_made(record)
+    return cost.estimate(script, stored_settings(record, script), sizes)
 
 
 class Seconds:

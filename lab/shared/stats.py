@@ -10,12 +10,12 @@ from scipy import optimize, stats
 FINEST = 0.0005  # a gap under 0.05 points is not worth planning runs for
 
 
-def mean_interval(scores: Sequence[float]) -> tuple[float, Any, Any]:
-    """The mean and its 95% interval, which stays within 0 and 1."""
+def mean_interval(scores: Sequence[float], most: float = 1) -> tuple[float, Any, Any]:
+    """The mean and its 95% interval, which stays within 0 and `most`."""
     if len(set(scores)) == 1:  # a small test set can tie every run, which hides their noise
         return scores[0], None, None
     mean, reach = float(np.mean(scores)), stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)
-    return mean, max(0.0, mean - float(reach)), min(1.0, mean + float(reach))
+    return mean, max(0.0, mean - float(reach)), min(most, mean + float(reach))
 
 
 def runs_needed(gap: float, variance: float, arms: int = 1) -> int:
@@ -24,23 +24,28 @@ def runs_needed(gap: float, variance: float, arms: int = 1) -> int:
     return math.ceil((z + power) ** 2 * variance / gap**2 + z**2 / 2)  # the last is for Student's t
 
 
-def paired_interval(a: Any, b: Any, arms: int = 1) -> tuple[Any, Any]:
+def paired_interval(a: Any, b: Any, arms: int = 1, limit: float = 1) -> tuple[Any, Any]:
     """The interval of mean(b - a), along the last axis. Those of `arms` hold together at 95%."""
     gaps = np.subtract(b, a)
     t = stats.t.ppf(1 - 0.025 / arms, gaps.shape[-1] - 1)  # Bonferroni's share of the 5%
     mean, reach = gaps.mean(-1), t * stats.sem(gaps, axis=-1)
-    return np.maximum(mean - reach, -1), np.minimum(mean + reach, 1)
+    return np.maximum(mean - reach, -limit), np.minimum(mean + reach, limit)
 
 
-def paired(a: Sequence[float], b: Sequence[float], arms: int = 1) -> dict[str, Any]:
-    """Is b better than a, seed for seed? A seed's luck is on both sides, and so it cancels."""
+def paired(
+    a: Sequence[float], b: Sequence[float], arms: int = 1, limit: float = 1
+) -> dict[str, Any]:
+    """Is b better than a, seed for seed? A seed's luck is on both sides, and so it cancels.
+
+    No gap can be over `limit`.
+    """
     gaps = np.subtract(b, a)
     difference = float(gaps.mean())
     if np.ptp(gaps) < 1e-12:  # equal gaps hide the noise, as a small test set may well give them
         how = "the same score" if not gaps.any() else "the same gap"
         verdict = f"can't tell, every seed gives {how}; use more runs, or score on more images"
         return {"difference": difference, "low": -1.0, "high": 1.0, "verdict": verdict}
-    low, high = map(float, paired_interval(a, b, arms))
+    low, high = map(float, paired_interval(a, b, arms, limit))
     verdict = "better" if low > 0 else "worse"
     if low <= 0 <= high:
         needed = runs_needed(max(abs(difference), FINEST), gaps.var(ddof=1), arms)

@@ -1,9 +1,10 @@
 """The answers of `sweep.py` as rows of text, for the terminal and for the report alike."""
 
+import statistics
 from typing import Any
 
 from lab.shared import stats
-from speedy_cifar.runs.train import describe
+from speedy_cifar.hyperparameters import describe
 
 Table = tuple[list[list[str]], str]  # the rows, headings first, and a conclusion
 
@@ -24,29 +25,49 @@ def pflop(outcome: dict[str, Any]) -> str:
     return f"{outcome['flops'] / 1e15:.3g}" if outcome["flops"] else ""
 
 
-def gap(result: dict[str, Any]) -> str:
+def gap(result: dict[str, Any], score: str = "accuracy") -> str:
+    """In points of accuracy, or as the change of the loss."""
     if "difference" not in result:
         return ""
+    if score == "loss":
+        changes = (-result[key] for key in ("difference", "high", "low"))
+        return "{:+.4f} ({:+.4f} to {:+.4f})".format(*changes)
     points = (100 * result[key] for key in ("difference", "low", "high"))
     return "{:+.2f} ({:+.2f} to {:+.2f})".format(*points)
 
 
-def outcomes(rows: list[dict[str, Any]]) -> list[list[str]]:
-    body = [[describe(row["settings"]), accuracy(row), pflop(row)] for row in rows]
-    return [["settings", "accuracy (95% interval)", "PFLOP"], *body]
+def name_of(outcome: dict[str, Any]) -> str:
+    return outcome.get("name") or describe(outcome["settings"])
+
+
+def _mean(outcome: dict[str, Any], key: str, form: str) -> str:
+    return f"{statistics.mean(outcome[key]):{form}}" if outcome.get(key) else ""
+
+
+def outcomes(rows: list[dict[str, Any]], score: str = "accuracy") -> list[list[str]]:
+    columns = {"settings": map(name_of, rows), "accuracy (95% interval)": map(accuracy, rows)}
+    if score == "loss":
+        columns["loss"] = map(lambda row: _mean(row, "losses", ".4f"), rows)
+    if devices := {device for row in rows for device in row.get("devices", ())}:
+        seconds = map(lambda row: _mean(row, "train_seconds", ".2f"), rows)
+        columns[f"seconds on {' and '.join(sorted(devices))}"] = seconds
+    columns["PFLOP"] = map(pflop, rows)
+    return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
 def compare(answer: dict[str, Any]) -> Table:
     results, lines = answer.get("paired", [answer]), []  # an old answer is not paired
-    for side, result in zip(answer["sides"][1:], results, strict=True):
-        name = describe(side["settings"]) if len(results) > 1 else "The second"
+    (first, *others), score = answer["sides"], answer.get("score", "accuracy")
+    for side, result in zip(others, results, strict=True):
         how = ", seed for seed" * ("paired" in answer)
-        points = f"{gap(result)} points: " if gap(result) else ""
-        lines.append(f"{name} against the first{how}: {points}{result['verdict']}.")
+        unit = "in the loss" if score == "loss" else "points"
+        size = f"{gap(result, score)} {unit}: " if gap(result) else ""
+        lines.append(f"{name_of(side)} against {name_of(first)}{how}: {size}{result['verdict']}.")
     if len(results) > 1:
         lines.append(f"These {len(results)} intervals are widened, to hold together at 95%.")
-    gaps = ["gap in points (95% interval)", "", *map(gap, results)]
-    rows = [[*row, cell] for row, cell in zip(outcomes(answer["sides"]), gaps, strict=True)]
+    heading = f"gap in {'the loss' if score == 'loss' else 'points'} (95% interval)"
+    gaps = [heading, "", *(gap(result, score) for result in results)]
+    rows = [[*row, cell] for row, cell in zip(outcomes(answer["sides"], score), gaps, strict=True)]
     return rows, "\n".join(lines)
 
 
@@ -84,7 +105,7 @@ def search(answer: dict[str, Any]) -> Table:
     )
     if winner:
         text += f" Winner, on yet other seeds: {describe(winner['settings'])}, {accuracy(winner)}."
-    rows = outcomes(answer["finalists"])
+    rows = outcomes(answer["finalists"], answer.get("score", "accuracy"))
     if "seconds_label" in answer:
         rows[0].append(answer["seconds_label"])
         for row, finalist in zip(rows[1:], answer["finalists"], strict=True):

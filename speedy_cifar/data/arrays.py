@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,9 +10,35 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from speedy_cifar.data.sets import USUAL, Data, Request, Size, check_room
-from speedy_cifar.data.splits import short_hash, with_a_tenth_held_out
+from speedy_cifar.data.sets import SMALLEST, USUAL, Data, Request, Size, check_room
+from speedy_cifar.data.splits import pixel_hashes, short_hash, with_a_tenth_held_out
 from speedy_cifar.messages import Refusal, blame, counted, say
+
+
+def square_shape(values: int) -> tuple[int, int, int] | None:
+    """The (C, H, W) of a square image, grey or in colour, that has so many values."""
+    for channels in (1, 3):
+        side = math.isqrt(values // channels)
+        if channels * side**2 == values and side >= SMALLEST:
+            return channels, side, side
+    return None
+
+
+def _unflattened(arrays: Sequence[Any], name: str) -> Sequence[Any]:
+    """Each split's images, if they are flat rows. The right order of colours is the smoother."""
+    if arrays[0].ndim != 2 or not (shape := square_shape(arrays[0].shape[1])):
+        return arrays
+    planar = [rows.reshape(len(rows), *shape) for rows in arrays]
+    mixed = [np.moveaxis(rows.reshape(len(rows), *shape[::-1]), 3, 1) for rows in arrays]
+
+    def roughness(splits: list[Any]) -> float:
+        return sum(np.abs(np.diff(splits[0][:100].astype(float), axis=a)).mean() for a in (2, 3))
+
+    in_planes = roughness(planar) < roughness(mixed)
+    order = "colour by colour" if in_planes else "pixel by pixel"
+    colours = f", {order}, which gives the smoother images" if shape[0] == 3 else ""
+    say(f"{name}: each row is read as {shape[1]}x{shape[2]} pixels{colours}.")
+    return planar if in_planes else mixed
 
 
 def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
@@ -24,6 +50,8 @@ def channels_first(shape: Sequence[int]) -> tuple[int, ...]:
 
 def image_shape(shape: Sequence[int], size: Size) -> tuple[int, ...]:
     """The (C, H, W) that an array of this shape will give."""
+    if len(shape) == 2:
+        shape = shape[0], *(square_shape(shape[1]) or shape[1:])
     shape = (*shape, 1) if len(shape) == 3 else shape
     _, channels, *own_size = (shape[axis] for axis in channels_first(shape))
     return channels, *(size or own_size)
@@ -70,13 +98,11 @@ def _stretched(values: Any, levels: Sequence[float]) -> Any:
     return np.rint((values.astype(np.float64) - low) * (255 / (high - low))).clip(0, 255)
 
 
-def as_images(array: Any, size: Size = None, levels: Sequence[float] = ()) -> Tensor:
-    """Images as people keep them -> (N, C, H, W) uint8, stored channels-last."""
+def _as_bytes(array: Any, levels: Sequence[float]) -> Iterator[Tensor]:
+    """Images as people keep them -> (N, C, H, W) uint8 at their own size, a few at a time."""
     array = array[:, None] if array.ndim == 3 else array
     array = array.transpose(channels_first(array.shape))
     unit = array.dtype.kind in "fb" and array.max() <= 1
-    shape = (len(array), *(size or array.shape[2:]), array.shape[1])
-    images = torch.empty(shape, dtype=torch.uint8).permute(0, 3, 1, 2)
     chunk = max(1, 2**22 // array[0].size)
     for start in counted(range(0, len(array), chunk), "Converting"):
         part = array[start : start + chunk]
@@ -86,8 +112,18 @@ def as_images(array: Any, size: Size = None, levels: Sequence[float] = ()) -> Te
             part = np.rint(part.astype(np.float32) * 255) if unit else part
             if not ((part >= 0) & (part <= 255) & (part == np.rint(part))).all():
                 raise Refusal("some pixels are out of range; scale them all to 0-1, or to bytes")
-        images[start : start + chunk] = rescaled(torch.from_numpy(part.astype(np.uint8)), size)
-    return images
+        yield torch.from_numpy(part.astype(np.uint8))
+
+
+def as_images(array: Any, size: Size, levels: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """(N, C, H, W) uint8, stored channels-last, and their `Data.sources`."""
+    channels, *sides = image_shape(array.shape, size)
+    images = torch.empty(len(array), *sides, channels, dtype=torch.uint8).permute(0, 3, 1, 2)
+    unresized: list[int] = []
+    for part in _as_bytes(array, levels):
+        images[len(unresized) : len(unresized) + len(part)] = rescaled(part, size)
+        unresized += pixel_hashes(part)
+    return images, torch.tensor([unresized, [short_hash(row.tobytes()) for row in array]]).T
 
 
 def as_labels(array: Any) -> Any:
@@ -177,9 +213,10 @@ def make_data(
         given = [as_labels(array) for array in arrays[1::2]]
         labels, names = number_classes(given, classes, only_scored)
         check_room(name, sum(counts[::2]), image_shape(arrays[0].shape, size))
-        levels = _levels_of(arrays[0]) if levels is None else levels  # the test images have no say
-        images = [as_images(array, size, levels) for array in arrays[::2]]
+        pixels = _unflattened(arrays[::2], name)
+        levels = _levels_of(pixels[0]) if levels is None else levels  # the test images have no say
+        images, hashes = zip(*(as_images(a, size, levels) for a in pixels), strict=True)
         if images[0].shape[1:] != images[-1].shape[1:]:
             raise Refusal("training and test images differ in shape; resize them with --image-size")
-    sources = torch.tensor([short_hash(row.tobytes()) for array in arrays[::2] for row in array])
+    sources = torch.cat(hashes)
     return assembled(images, labels, sources, names, name, only_scored).noting(levels=levels or ())

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from speedy_cifar.data.arrays import image_shape, is_unlabelled, make_data
+from speedy_cifar.data.arrays import image_shape, is_unlabelled, make_data, square_shape
 from speedy_cifar.data.sets import MAX_IMAGES, USUAL, Data, Request, check_room
 from speedy_cifar.data.split_names import SPLITS, choose_splits, split_of, words_of
 from speedy_cifar.messages import BadInput, Refusal, counted, say
@@ -30,7 +30,10 @@ def place_of(name: str, shape: Sequence[int]) -> tuple[str | None, str | None, b
     for role, form in _ROLES.items():
         if re.fullmatch(form, key):
             return split, role, True
-    by_shape = "x" if len(shape) > 2 else "y"
+    # Flat square rows are images, unless a name or a place among np.savez's arrays means one-hot.
+    one_hot = any(re.fullmatch(_ROLES["y"], w) for w in words_of(own)) or re.search("_[13]$", own)
+    flat = len(shape) == 2 and square_shape(shape[1]) and not one_hot
+    by_shape = "x" if len(shape) > 2 or flat else "y"
     if key == "arr":  # np.savez without names
         return split, by_shape, True
     named = any(re.fullmatch(_ROLES[by_shape], word) for word in words_of(own))

@@ -25,8 +25,10 @@ from speedy_cifar.data.arrays import (
 from speedy_cifar.data.listing import DATA_FILE, Files
 from speedy_cifar.data.sets import Data, Request, check_room
 from speedy_cifar.data.split_names import choose_splits
-from speedy_cifar.data.splits import short_hash
+from speedy_cifar.data.splits import pixel_hashes, short_hash
 from speedy_cifar.messages import BadInput, brief, counted, say
+
+UNRESIZED: Any = object()  # in the `info` of a picture that we have shrunk: its hash before that
 
 
 @contextlib.contextmanager
@@ -68,17 +70,18 @@ def _losses(picture: Any) -> list[str]:
     return losses
 
 
-def pixels_of(picture: Image.Image, shape: Sequence[int], levels: Sequence[float]) -> Tensor:
+def pixels_of(picture: Image.Image, channels: int, levels: Sequence[float]) -> Tensor:
+    """(1, C, H, W) uint8, at its own size."""
     picture = ImageOps.exif_transpose(picture)
     if is_deep(picture):
         usual = () if picture.mode == "F" else (0, 65535)
-        values = as_images(np.asarray(picture)[None], None, levels or usual)
+        values, _ = as_images(np.asarray(picture)[None], None, levels or usual)
         picture = Image.fromarray(values[0, 0].numpy())
     if picture.has_transparency_data:
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))
-    pixels = np.atleast_3d(np.array(picture.convert("L" if shape[0] == 1 else "RGB")))
-    return rescaled(torch.from_numpy(pixels).permute(2, 0, 1)[None], tuple(shape[1:]))[0]
+    pixels = np.atleast_3d(np.array(picture.convert("L" if channels == 1 else "RGB")))
+    return torch.from_numpy(pixels).permute(2, 0, 1)[None]
 
 
 def read_picture(
@@ -88,7 +91,7 @@ def read_picture(
     with Image.open(file) as picture:
         if _is_misread(picture):
             raise BadInput(f"cannot use {getattr(file, 'name', 'this file')}: {_MISREAD}")
-        return pixels_of(picture, shape, levels)
+        return rescaled(pixels_of(picture, shape[0], levels), tuple(shape[1:]))[0]
 
 
 def _each_picture(
@@ -218,11 +221,14 @@ def from_pictures(
         levels = _levels_of_pictures({f: o for f, o in deep.items() if f in splits[0]}, problems)
     images = torch.empty(len(slots), *common, shape[0], dtype=torch.uint8).permute(0, 3, 1, 2)
 
-    sources = torch.empty(len(slots), dtype=torch.int64)
+    sources = torch.empty(len(slots), 2, dtype=torch.int64)
 
     def decode(file: PurePath, picture: Image.Image) -> None:
-        sources[slots[file]] = short_hash(picture.tobytes() + bytes(picture.getpalette() or ()))
-        images[slots[file]] = pixels_of(picture, shape, levels)
+        pixels = pixels_of(picture, shape[0], levels)
+        unresized = picture.info.get(UNRESIZED) or pixel_hashes(pixels)[0]
+        stored = short_hash(picture.tobytes() + bytes(picture.getpalette() or ()))
+        sources[slots[file]] = torch.tensor([unresized, stored])
+        images[slots[file]] = rescaled(pixels, common)[0]
 
     _each_picture(files, "Decoding", problems, decode)
     _refuse_unreadable(problems)

@@ -7,6 +7,7 @@ from speedy_cifar.data.folders import no_classes
 from speedy_cifar.data.formats.cifar import CIFARS, read_cifar
 from speedy_cifar.data.formats.found import Found
 from speedy_cifar.data.formats.numpy_files import arrays_in
+from speedy_cifar.data.interpretations import decided, readings_of
 from speedy_cifar.data.listing import (
     ARCHIVE_FILE,
     TABLE_FILE,
@@ -23,7 +24,6 @@ from speedy_cifar.data.pictures import (
     refuse_twins,
     without_masks,
 )
-from speedy_cifar.data.readings import decided, readings_of
 from speedy_cifar.data.sets import Data, Request
 from speedy_cifar.data.split_names import split_of
 from speedy_cifar.messages import BadInput, blame, say

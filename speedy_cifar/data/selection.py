@@ -22,7 +22,9 @@ from speedy_cifar.data.splits import (
 )
 from speedy_cifar.messages import BadInput
 
-_CIFAR_SIZES = (50_000, 10_000, 10), (50_000, 10_000, 100)  # of the splits, and the classes
+# The hashes of the first image in each of CIFAR-10's six files. A set that has one is from there.
+_OF_CIFAR10 = [3715961329228070654, 4911880629958507738, 3824686454697651405]
+_OF_CIFAR10 += [3240155712483092527, -3246327749134875156, 314976361344491732]
 
 
 class Images(NamedTuple):
@@ -68,12 +70,15 @@ def _repeats(indices: Any, count: int) -> Tensor:
     return torch.from_numpy(rows.astype(np.int64)).bincount(minlength=count)
 
 
+def _is_cifar100(data: Data) -> bool:
+    return len(data.classes) == 100 and data.classes[:3] == ["apple", "aquarium_fish", "baby"]
+
+
 def fair_to_score(data: Data, hashes: Tensor, seen: Tensor) -> Tensor:
     """A mask of the test images, by their `hashes`, that are not among those `seen` in training."""
     fair = ~is_among(hashes, seen)
-    sizes = len(data.train_labels), len(data.test_labels), len(data.classes)
-    if sizes in _CIFAR_SIZES and fair.float().mean() > 0.99:
-        return torch.ones_like(fair)  # CIFAR-100 has a few copies, and everyone scores it whole
+    if _is_cifar100(data) and len(fair) == 10_000 and fair.sum() >= 9950:
+        return torch.ones_like(fair)  # it has a few copies, and everyone scores it whole
     return fair
 
 
@@ -98,16 +103,18 @@ def identify(data: Data, h: dict[str, Any], indices: Any = None, seen: Any = ())
     count = len(ids) + (len(scored) if data.rows else 0)
     keys = keys_of(images, labels)
     hashes = hashes_of(keys, data.sources[0])
+    is_cifar = data.is_cifar or _is_cifar100(data) or bool(is_among(hashes, _OF_CIFAR10).any())
     if h["validation"]:  # first, so that leaving rows out does not move it
         rows, held = hold_out_rows(keys, labels, h["validation"], is_among(hashes, seen))
         test, scored, left_out = (images[held], labels[held]), ids[held], 0
-        test_keys = [keys[row] for row in held.tolist()]
+        test_keys, test_hashes = [keys[row] for row in held.tolist()], hashes[held]
     else:
         test_keys = keys_of(test_images, test_labels)
         test_hashes = hashes_of(test_keys, data.sources[1])
         fair = fair_to_score(data, test_hashes, torch.cat([seen, hashes.flatten()]))
+        is_cifar |= bool(is_among(test_hashes, _OF_CIFAR10).any())
         rows, test = order_of(keys), (test_images[fair], test_labels[fair])
-        scored, left_out = scored[fair], int((~fair).sum())
+        scored, test_hashes, left_out = scored[fair], test_hashes[fair], int((~fair).sum())
         test_keys = list(itertools.compress(test_keys, fair.tolist()))
     if not len(scored) and (left_out or len(seen)):
         way_out = "add new images" if len(seen) else "give other test images, or use --validation"
@@ -124,8 +131,9 @@ def identify(data: Data, h: dict[str, Any], indices: Any = None, seen: Any = ())
     if data.in_order:
         rows = rows.sort().values
     split = Data(images[rows], labels[rows], *test, data.classes, data.name)
+    split = split.noting(sources=(hashes[rows, 1:], test_hashes[:, 1:]))
     return Images(
-        data=split.noting(levels=given.levels, in_order=given.in_order),
+        data=split.noting(levels=given.levels, in_order=given.in_order, is_cifar=is_cifar),
         fingerprint=fingerprint_of(keys) + fingerprint_of(test_keys),
         trained=ids[rows],
         scored=scored,

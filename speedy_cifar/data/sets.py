@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ Size = tuple[int, ...] | None  # (H, W) to resize to
 Levels = Sequence[float] | None
 MAX_IMAGES, MAX_SIDE = 5_000_000, 1024
 SMALLEST = 9  # pixels a side: the whitening takes one, and three pools halve the rest
+_CGROUPS, _CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 class Request(NamedTuple):
@@ -25,7 +26,7 @@ class Request(NamedTuple):
     labels: str | None = None  # a column or an array, or "folders"
     only_scored: bool = False  # nothing will train on it, so it needs no training split
     ending: str = ""  # only pictures whose names end in this are used
-    script: Any = None  # the copy of main.py that reads CIFAR-10
+    script: Any = None  # the script that reads CIFAR-10
 
 
 USUAL = Request()
@@ -45,13 +46,17 @@ class Data(_Fields):
 
     rows: tuple[Tensor, Tensor] | None = None  # each part's ids, if they are not its own rows
     unsplit = False  # whether it came in one piece, so that the test set is of our choosing
-    sources: Sequence[Any] = (None, None)  # for each part, its images' hashes before any resizing
+    # For each part, two hashes of each image (N, 2): of its pixels before any resizing, and of its
+    # values as they were stored, which 16-bit pixels need, since their levels depend on the set.
+    sources: Sequence[Any] = (None, None)
     levels: Sequence[float] = ()  # if its pixels were stretched: the values that became 0 and 255
     labels: str | None = None  # as the request chose them
     labels_from: str | None = None  # in words
     train_paths: Sequence[str] = ()  # of each image, if it was a file
     test_paths: Sequence[str] = ()
-    in_order = False  # CIFAR-10's own files keep their order, as they do in main.py alone
+    in_order = False  # CIFAR-10's own files keep their order, as they do in the script alone
+    is_cifar = False  # or a part of it; `identify` finds out
+    scale: Any = None  # each colour's mean and std, if the script's loading chose its own
 
     def noting(self, **notes: Any) -> "Data":
         data = Data(*self)
@@ -59,32 +64,46 @@ class Data(_Fields):
         return data
 
     def _replace(self, **changes: Any) -> Any:  # type: ignore[misc]
-        kept = ["levels"]
+        kept = ["levels", "is_cifar"]
         if changes.keys() <= {"name"}:
             kept += ["labels_from"]
         if not {"train_images", "test_images"} & changes.keys():
-            kept += ["train_paths", "test_paths", "in_order", "sources", "unsplit"]
+            kept += ["train_paths", "test_paths", "in_order", "sources", "unsplit", "scale"]
             kept += ["rows"] if self.train_paths else []
         return super()._replace(**changes).noting(**{key: getattr(self, key) for key in kept})
 
-    def to(self, device: Any) -> "Data":
-        """In the layout that main.py has, since another would sum the pixels in another order."""
-        x, y, x_test, y_test = (tensor.to(device).contiguous() for tensor in self[:4])
-        return Data(x, y, x_test, y_test, self.classes, self.name)
+
+def first_classes(classes: Sequence[str]) -> str:
+    """Most misreadings of a set show here. A name's control characters do not reach the screen."""
+    names = [name if name.isprintable() else repr(name) for name in map(str, classes[:10])]
+    return f"{len(classes):,} classes: {', '.join(names)}{', ...' if len(classes) > 10 else ''}"
+
+
+def _cgroup_limits() -> Iterator[Path]:
+    """The files that limit this process's memory: those of its own cgroup and of all above it."""
+    for line in _CGROUPS.read_text().splitlines():
+        _, controllers, group = line.split(":", 2)  # version 2 names no controller
+        if controllers in ("", "memory"):
+            name = "memory.limit_in_bytes" if controllers else "memory.max"
+            for folder in (Path(group), *Path(group).parents):
+                yield _CGROUP_ROOT / controllers / folder.relative_to("/") / name
 
 
 def ram() -> float:
-    """Bytes that the machine has, or the container if that is less."""
-    memory = math.inf
+    """Bytes that the machine has, or the container or the job if that is less."""
+    limits = [math.inf]
     with contextlib.suppress(AttributeError, OSError, ValueError):  # each system tells only some
-        memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+        for file in _cgroup_limits():
+            with contextlib.suppress(OSError, ValueError):  # it may be absent, or say "max"
+                limits.append(int(file.read_text()))
+    return min(limits)
 
 
 def check_room(name: object, count: int, shape: Sequence[int], extra_bytes: int = 0) -> None:
     """Refuse a set of `count` (C, H, W) images before any of it is decoded."""
-    need, memory = 3 * count * math.prod(shape) + extra_bytes, ram()  # loading copies twice
+    # Loading copies the bytes twice, and a run scales them to floats of four bytes each.
+    need, memory = 6 * count * math.prod(shape) + extra_bytes, ram()
     if count > MAX_IMAGES:
         raise BadInput(f"{name} has {count:,} images; use at most {MAX_IMAGES:,}")
     if not SMALLEST <= min(shape[1:]) <= max(shape[1:]) <= MAX_SIDE:

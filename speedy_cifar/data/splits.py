@@ -18,16 +18,24 @@ def short_hash(content: Any) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
+def _digests(images: Tensor) -> list[bytes]:
+    return [hashlib.sha256(x).digest() for x in images.permute(0, 2, 3, 1).contiguous().numpy()]
+
+
 def keys_of(images: Tensor, labels: Tensor) -> list[tuple[bytes, bytes]]:
     """Each image's hash and label. In their order, a run does not depend on its files' order."""
-    pairs = zip(images.permute(0, 2, 3, 1).contiguous().numpy(), labels.tolist(), strict=True)
-    return [(hashlib.sha256(image).digest(), b"%d" % label) for image, label in pairs]
+    return list(zip(_digests(images), (b"%d" % label for label in labels.tolist()), strict=True))
+
+
+def pixel_hashes(images: Tensor) -> list[int]:
+    """Of uint8 images (N, C, H, W), whatever format and layout they came in."""
+    return [short_hash(digest) for digest in _digests(images)]
 
 
 def hashes_of(keys: Sequence[Any], sources: Tensor | None) -> Tensor:
-    """(N, 2): of each image as it is, which holds in any format, and as read, at any size."""
-    own = torch.tensor([short_hash(image) for image, _ in keys], dtype=torch.int64)
-    return torch.stack([own, own if sources is None else sources], 1)
+    """(N, 3): of each image's pixels as they are now, and then its two `Data.sources`."""
+    own = torch.tensor([short_hash(image) for image, _ in keys], dtype=torch.int64)[:, None]
+    return own if sources is None else torch.cat([own, sources], 1)
 
 
 def order_of(keys: Sequence[Any]) -> Tensor:

@@ -1,8 +1,6 @@
 """Saving a net with its record, and loading it again."""
 
-import contextlib
 import io
-import math
 import os
 import zipfile
 from collections.abc import Callable
@@ -12,20 +10,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from speedy_cifar import migrations
 from speedy_cifar.data.sets import Data, Levels
 from speedy_cifar.data.splits import UNKNOWN
-from speedy_cifar.messages import BadInput, Refusal, blame, say
-from speedy_cifar.recipes.numbers import RECIPES
-from speedy_cifar.recipes.settings import defaults, stored_settings
-from speedy_cifar.runs.prediction import logits_of, plain_copy, run_for
+from speedy_cifar.messages import BadInput, Refusal, blame, brief, say
+from speedy_cifar.presets import Hyp
+from speedy_cifar.runs.device import kept_random_state
+from speedy_cifar.runs.prediction import (
+    logits_of,
+    plain_copy,
+    probe_images,
+    same_logits,
+    stored_settings,
+)
 from speedy_cifar.runs.records import as_plain, check_record
-from speedy_cifar.scripts import Hyp, Script, script_of, script_that_made
+from speedy_cifar.scripts import Script, known_script, script_for, script_of
 
 UNCHECKED = (
     "The checkpoint does not list all of its training images, "
     "so it could not be checked that this score leaves them out."
 )
-_FORMAT = 2  # in 1, the bias of `fast`'s stem was not its projection's
+_FORMAT = 3  # migrations.py reads the earlier ones
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -47,14 +52,15 @@ def trained_on(net: nn.Module) -> Tensor:
     return torch.cat([torch.empty(0, dtype=torch.int64), *parts]).unique()
 
 
-def _probe(net: nn.Module, record: dict[str, Any], script: Any = None) -> Tensor:
-    """Logits for one fixed image. Weights can fit an edited net, but these would then differ."""
-    # It is faint, since on large inputs all the usual activations are alike.
-    pixels = 120 + torch.arange(math.prod(record["image_shape"])) ** 2 % 17
-    image = pixels.byte().view(1, *record["image_shape"])
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # for a net that is random in evaluation too
-        return torch.cat([*logits_of(plain_copy(net), record, image, "cpu", "fp32", script, tta=1)])
+def _probe(net: nn.Module, record: dict[str, Any], script: Script | None = None) -> Tensor:
+    """Logits without TTA and with it. An edited net may fit the weights, but not these."""
+    net, images = plain_copy(net), probe_images(record)
+    with kept_random_state():
+        torch.manual_seed(0)  # for a net that is random in evaluation too
+        ways: Any = {"tta": 1}, {}
+        return torch.cat(
+            [next(logits_of(net, record, images, "cpu", "fp32", script, h)) for h in ways]
+        )
 
 
 def save_checkpoint(path: str | Path, net: nn.Module, record: dict[str, Any]) -> None:
@@ -63,8 +69,10 @@ def save_checkpoint(path: str | Path, net: nn.Module, record: dict[str, Any]) ->
     saved = {"format": _FORMAT, "weights": weights, "record": as_plain(record)}
     if len(seen := trained_on(net)):
         saved["trained_on"] = seen
-    with contextlib.suppress(Exception):  # a model that needs its GPU must still be saved
+    try:
         saved["probe"] = _probe(net, record)
+    except Exception as error:  # a model that needs its GPU must still be saved
+        say(f"{path} has no probe ({brief(error)}), so loading it cannot check the net's code.")
     torch.save(saved, file)
     file.seek(0)
     if strange := torch.serialization.get_unsafe_globals_in_checkpoint(file):
@@ -85,33 +93,14 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
         if not isinstance(saved.get("weights"), dict):
             raise ValueError("it lacks 'weights'")
         needed = "hyp image_shape classes scale precision"
-        used_if_there = ["recipe", "own", "levels", "labels"]  # the other fields may be anything
+        used_if_there = "recipe own levels labels source_hash".split()  # the rest may be anything
         check_record(saved.get("record"), needed, used_if_there)
         record = saved["record"]
         if [len(values) for values in record["scale"]] != [record["image_shape"][0]] * 2:
             raise ValueError("its 'scale' does not match its channels")
         saved["trained_on"] = torch.as_tensor(saved.get("trained_on", [UNKNOWN])).long().flatten()
-    if saved["format"] == 1:
-        for name in [name for name in saved["weights"] if name.endswith(".filters")]:
-            stem = name.removesuffix("filters")
-            if f"{stem}bias" in saved["weights"]:
-                saved["weights"][f"{stem}projection.bias"] = saved["weights"].pop(f"{stem}bias")
+        saved["weights"] = migrations.weights_of(saved)
     return saved
-
-
-class Start(NamedTuple):
-    """A checkpoint to fine-tune. It is read once, since a run may then save over its file."""
-
-    path: Any
-    saved: dict[str, Any]
-
-    @staticmethod
-    def of(given: Any) -> "Start":
-        return given if isinstance(given, Start) else Start(given, read_checkpoint(given))
-
-    @property
-    def size(self) -> tuple[int, ...]:
-        return tuple(self.saved["record"]["image_shape"][1:])
 
 
 def stored_levels(saved: dict[str, Any] | None) -> Levels:
@@ -145,45 +134,85 @@ def _load_weights(
         raise _another_net(path, record, script) from error
 
 
+def _blank_net(record: dict[str, Any], script: Script) -> nn.Module:
+    """By the script's `make_net`, since any module may have taken its stock net's place."""
+    images, labels = torch.randn(2, *record["image_shape"]), torch.arange(2)
+    data = script.Data(images, labels, images, labels, len(record["classes"]))
+    with script.set_to(stored_settings(record, script)) as h:
+        return script.make_net(data, h)
+
+
+def _restored(
+    path: Any, saved: dict[str, Any], make_model: Any, script: Any
+) -> tuple[nn.Module, Script]:
+    """A checkpoint's net, and the script that gives the logits that it was saved with."""
+    record = saved["record"]
+    with blame(path), kept_random_state():
+        given = known_script(record) if script is None else script_of(script)
+        _, script = script_for(migrations.recipe_of(record), given)
+        shape = record["image_shape"][0], len(record["classes"])
+        net = make_model(*shape) if make_model else _blank_net(record, script)
+        _load_weights(net, saved["weights"], record, path, script)
+        if "probe" in saved:  # an old one has only its first row
+            if not same_logits(_probe(net, record, script)[: len(saved["probe"])], saved["probe"]):
+                raise _another_net(path, record, script)
+        elif not make_model:
+            say(f"{path} cannot show which code saved it; if that was an edited net, use that one.")
+    return net, script
+
+
 def load_checkpoint(
     path: str | Path, make_model: Callable[[int, int], nn.Module] | None = None, script: Any = None
 ) -> tuple[nn.Module, dict[str, Any]]:
     saved = read_checkpoint(path)
-    record = saved["record"]
-    script = script_of(script) if script else script_that_made(record)
-    with blame(path):
-        net = run_for(record, script, make_model).net.to(memory_format=torch.contiguous_format)
-        _load_weights(net, saved["weights"], record, path, script)
-        if "probe" in saved and not make_model:
-            if (_probe(net, record, script) - saved["probe"]).norm() > 1e-3 * saved["probe"].norm():
-                raise _another_net(path, record, script)
-        elif not make_model:
-            say(f"{path} cannot show which code saved it; if that was an edited net, use that one.")
+    net, script = _restored(path, saved, make_model, script)
+    script.answer_for(saved["record"].get("source_hash") or "")
     net.trained_on = saved["trained_on"]
-    return net.eval(), record
+    return net.to(memory_format=torch.contiguous_format).eval(), saved["record"]
 
 
-def take_over(net: nn.Module, saved: dict[str, Any], path: Any, data: Data, script: Script) -> None:
-    """For fine-tuning, put a checkpoint's weights in `net`."""
-    record, weights = saved["record"], {_bare(k): tensor for k, tensor in saved["weights"].items()}
-    if record["image_shape"][0] != data.train_images.shape[1]:
-        raise BadInput(f"{path} takes images of {record['image_shape'][0]} channels; give it such")
-    if list(record["image_shape"][1:]) != list(data.train_images.shape[2:]):
-        then = "x".join(map(str, record["image_shape"][1:]))
-        say(f"{path} learnt from images of {then}, and these are of another size.")
-    if list(record["classes"]) != list(data.classes):
-        say(f"{data.name} has other classes than {path}, so the last layer starts afresh.")
-        fresh = {_bare(name): tensor for name, tensor in net.state_dict().items()}
-        last_layer = list(fresh)[-1].rpartition(".")[0]
-        weights |= {k: tensor for k, tensor in fresh.items() if k.rpartition(".")[0] == last_layer}
-    _load_weights(net, weights, record, path, script)
+class Start(NamedTuple):
+    """A checkpoint to fine-tune. It is read once, since a run may then save over its file."""
 
+    path: Any
+    saved: dict[str, Any]
+    recipe: str
+    script: Script
+    settings: Hyp
 
-def inherited_settings(record: dict[str, Any], recipe: str, script: Script) -> tuple[str, Hyp]:
-    """A checkpoint's recipe and settings, for fine-tuning. Which images train is chosen anew."""
-    if recipe not in ("speedy", record.get("recipe")):
-        raise BadInput(f"the checkpoint was not trained by the recipe {recipe!r}; leave that out")
-    recipe = record["recipe"] if record.get("recipe") in RECIPES else recipe
-    stored = stored_settings(record["hyp"], script)
-    keys = defaults(script).keys() - {"validation", "subset"}
-    return recipe, {key: stored[key] for key in keys}
+    @staticmethod
+    def of(path: Any, recipe: str | None, script: Any, make_model: Any = None) -> "Start":
+        if isinstance(path, Start):
+            return path
+        saved = read_checkpoint(path)
+        record, its_recipe = saved["record"], migrations.recipe_of(saved["record"])
+        if recipe not in (None, "speedy", its_recipe, record.get("recipe")):
+            raise BadInput(
+                f"the checkpoint was not trained by the recipe {recipe!r}; leave that out"
+            )
+        _, script = _restored(path, saved, make_model, script)
+        h = stored_settings(record, script)
+        if lost := migrations.lost_tricks(record):
+            say(f"{path} mixes two recipes, and {script.file} goes on without {', '.join(lost)}.")
+        anew = [key for key in ("validation", "subset") if key not in script.hyp]
+        return Start(path, saved, its_recipe, script, {k: h[k] for k in h if k not in anew})
+
+    @property
+    def size(self) -> tuple[int, ...]:
+        return tuple(self.saved["record"]["image_shape"][1:])
+
+    def take_over(self, net: nn.Module, data: Data) -> None:
+        """Put the checkpoint's weights in `net`, which is to train on `data`."""
+        path, record = self.path, self.saved["record"]
+        weights = {_bare(name): tensor for name, tensor in self.saved["weights"].items()}
+        if (channels := record["image_shape"][0]) != data.train_images.shape[1]:
+            raise BadInput(f"{path} takes images of {channels} channels; give it such")
+        if self.size != data.train_images.shape[2:]:
+            then = "x".join(map(str, self.size))
+            say(f"{path} learnt from images of {then}, and these are of another size.")
+        if list(record["classes"]) != list(data.classes):
+            say(f"{data.name} has other classes than {path}, so the last layer starts afresh.")
+            fresh = {_bare(name): tensor for name, tensor in net.state_dict().items()}
+            last = list(fresh)[-1].rpartition(".")[0]
+            weights |= {k: tensor for k, tensor in fresh.items() if k.rpartition(".")[0] == last}
+        _load_weights(net, weights, record, path, self.script)

@@ -1,18 +1,16 @@
-"""The device, its clocks and its memory."""
+"""The device, its clock, its random state and its memory."""
 
 import contextlib
-import functools
-import os
-import re
-import subprocess
+import random
 import sys
 import time
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
-from speedy_cifar.messages import BadInput, brief, say
+from speedy_cifar.messages import BadInput, brief
 from speedy_cifar.scripts import script_of
 
 PRECISIONS = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -36,10 +34,9 @@ def choose_device(
         torch.ones(1, device=device).item()
     except Exception as error:
         raise BadInput(f"--device {name} cannot be used ({brief(error)}); try cpu") from error
-    if precision == "auto":
-        best = script_of(script).best_dtype(device)
-        precision = next((name for name in PRECISIONS if PRECISIONS[name] == best), str(best))
-    if precision not in PRECISIONS:
+    script = script_of(script)
+    asked = script.hyp | ({} if precision == "auto" else {"precision": precision})
+    if (precision := script.precision(device, asked)) not in PRECISIONS:
         raise BadInput(f"--precision must be auto, {', '.join(PRECISIONS)}, not {precision!r}")
     return device, precision
 
@@ -52,30 +49,18 @@ def prepare(device: torch.device) -> str:
     return torch.cuda.get_device_name(device)
 
 
-@functools.cache
-def warn_of_idle_gpu() -> None:
-    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")  # on purpose
-    cuda = torch.version.cuda
-    cause = f"needs a driver for CUDA {cuda}" if cuda else "has no CUDA"
-    way_out = "install a build that suits the driver, from pytorch.org"
-    with contextlib.suppress(OSError, subprocess.SubprocessError):  # then there is no driver
-        cards = subprocess.run(["nvidia-smi", "-L"], capture_output=True, timeout=10).stdout
-        if re.search(b"GPU 0|mismatch", cards) and not hidden:
-            say(f"Training on the CPU, not on the NVIDIA card: this PyTorch {cause}; {way_out}.")
-
-
-class Clocks(dict[str, float]):
-    """Seconds by name: `with clocks.on("train")` adds to one, and waits for the device."""
-
-    def __init__(self, device: torch.device, **seconds: float) -> None:
-        super().__init__(seconds)
-        self.device = device
-
-    @contextlib.contextmanager
-    def on(self, name: str) -> Iterator[None]:
-        started = now(self.device)
-        yield
-        self[name] = self.get(name, 0) + now(self.device) - started
+@contextlib.contextmanager
+def kept_random_state() -> Iterator[None]:
+    """Whatever seeds the global generators in here, or draws from them, leaves no trace."""
+    gpu = torch.accelerator.current_accelerator(check_available=True)
+    devices = range(torch.accelerator.device_count() if gpu else 0)
+    pythons, numpys = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices, device_type=gpu.type if gpu else "cpu"):
+            yield
+    finally:
+        random.setstate(pythons)
+        np.random.set_state(numpys)
 
 
 def peak_memory(device: torch.device) -> int | None:

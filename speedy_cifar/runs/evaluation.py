@@ -1,7 +1,7 @@
 """Scoring a run's answers, and telling whether the run failed."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,13 +9,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from speedy_cifar.messages import Diverged
-from speedy_cifar.recipes.start import stems_of
-from speedy_cifar.scripts import Mixin
-
-_MOST_LOGITS = 2**22  # in memory at once
 
 
-class Verdicts(NamedTuple):
+class ImageScores(NamedTuple):
     """All that is kept of each image's logits, since a table of images by classes can be huge."""
 
     confidences: Tensor
@@ -23,13 +19,13 @@ class Verdicts(NamedTuple):
     losses: Tensor  # unsmoothed
 
     @staticmethod
-    def of(pieces: Iterable[Tensor], labels: Tensor) -> "Verdicts":
+    def of(pieces: Iterable[Tensor], labels: Tensor) -> "ImageScores":
         columns, done = [], 0
         for logits in pieces:
             truth, done = labels[done : done + len(logits)], done + len(logits)
             losses = F.cross_entropy(logits, truth, reduction="none")
             columns.append((logits.softmax(1).amax(1), logits.argmax(1) == truth, losses))
-        return Verdicts(*map(torch.cat, zip(*columns, strict=True)))
+        return ImageScores(*map(torch.cat, zip(*columns, strict=True)))
 
     @property
     def loss(self) -> float:
@@ -46,28 +42,28 @@ def finite(loss: float) -> float:
     return loss
 
 
-class InPieces(Mixin):
-    def logits_in_pieces(self, images: Tensor, tta: int = 1) -> Iterator[Tensor]:
-        """A test set of CIFAR's is one piece. Thousands of classes make several."""
-        batches = max(1, _MOST_LOGITS // len(self.data.classes) // self.batch_size)
-        for piece in images.split(batches * self.batch_size):
-            yield self.predict(piece.to(self.device).contiguous(), tta)
+def tempered_loss(logits: Tensor, labels: Tensor) -> float:
+    """The loss at its best temperature, so that label smoothing's low confidence costs nothing."""
+    low, high = -4.0, 4.0  # the log of the logits' factor; the loss has one minimum along it
 
-    def verdicts(self, tta: int = 1) -> Verdicts:
-        return Verdicts.of(self.logits_in_pieces(self.data.test_images, tta), self.data.test_labels)
+    def loss_at(power: float) -> float:
+        return F.cross_entropy(logits * math.exp(power), labels).item()
 
-    def accuracy(self, tta: int = 1) -> float:
-        return self.verdicts(tta).accuracy
+    for _ in range(12):
+        middle = (low + high) / 2
+        low, high = (low, middle) if loss_at(middle) < loss_at(middle + 1e-2) else (middle, high)
+    return loss_at(high)
 
 
-def failure(run: Any, record: dict[str, Any]) -> tuple[str | None, str | None]:
+def failure(labels: Tensor, record: dict[str, Any]) -> tuple[str | None, str | None]:
     """Numbers can stay finite and still mean nothing. This gives how, and any note for the user."""
-    labels, loss = run.data.test_labels, record["test_loss"]
+    loss = record["test_loss"]
     rate = "your optimizer's rate" if "make_optimizer" in record["own"] else "--lr and --bias-lr"
-    if "make_optimizer" not in record["own"] and not stems_of(run.net):
+    if "make_optimizer" not in record["own"] and "make_model" in record["own"]:
         rate += " (they suit the stock net; make_optimizer gives yours its own)"
-    brief_run = run.step < 20  # it only tries the code out, and BatchNorm's statistics still lag
-    even_guess = math.log(len(run.data.classes))
+    # Such a run only tries the code out, and BatchNorm's statistics still lag.
+    brief_run = record["steps"] < 20
+    even_guess = math.log(len(record["classes"]))
     if loss > even_guess * (100 if brief_run else 10):
         note = f"This run blew up: its {record['split']} loss is {loss:.3g}. Lower {rate}."
         return "blew up", note

@@ -35,8 +35,8 @@ def label_files(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]
         for path, opener in counted(files, "Decoding"):
             with blame(path), opener() as file:
                 pictures.append(read_picture(file, record["image_shape"], record.get("levels", ())))
-    where = args.device, args.precision, args.script
-    pieces = logits_of(net, record, torch.stack(pictures), *where, tta_share=1.0)
+    how = args.device, args.precision, None, {"tta_share": 1.0}
+    pieces = logits_of(net, record, torch.stack(pictures), *how)
     beliefs = (belief for logits in pieces for belief in logits.softmax(1))
     for (path, _), belief in zip(files, beliefs, strict=True):
         name = record["classes"][belief.argmax()]

@@ -1,37 +1,51 @@
 """Using a trained net."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from speedy_cifar.data.sets import Data
+from speedy_cifar import migrations
+from speedy_cifar.hyperparameters import check_values, defaults, package_settings, used_settings
 from speedy_cifar.messages import BadInput
-from speedy_cifar.recipes.settings import checked_setting, stored_settings
-from speedy_cifar.runs.assembly import new_run
-from speedy_cifar.runs.device import PRECISIONS, choose_device
-from speedy_cifar.scripts import Script, script_of, script_that_made
+from speedy_cifar.presets import Hyp
+from speedy_cifar.runs.device import PRECISIONS, choose_device, kept_random_state
+from speedy_cifar.runs.scaling import scaled
+from speedy_cifar.scripts import Script, known_script, script_for
+from speedy_cifar.speed.cpu import convolutions
+
+_MOST_VALUES = 2**25  # of pixels, and of logits, in memory at once: CIFAR's test set is one piece
 
 
-def run_for(
-    record: dict[str, Any],
-    script: Script,
-    make_model: Any = None,
-    device: Any = "cpu",
-    dtype: torch.dtype = torch.float32,
-    **changes: Any,
-) -> Any:
-    """A run like the record's that has no images: it only builds the net, or predicts with it."""
-    h = stored_settings(record["hyp"], script) | changes
-    blank = torch.zeros((), dtype=torch.uint8, device=device)
-    images = blank.expand(h["batch_size"], *record["image_shape"])
-    own: dict[str, Any] = {"make_optimizer": lambda net: []}
-    own |= {"make_model": make_model} if make_model else {}
-    run = new_run(script, Data(images, blank, images, blank, record["classes"]), h, dtype, own)
-    run.mean, run.std = torch.tensor(record["scale"], device=device)[:, :, None, None]
-    return run
+def stored_settings(record: dict[str, Any], script: Script) -> Hyp:
+    """A stored run's settings for this script. A key that the run lacks takes its default."""
+    stored = used_settings(migrations.settings_of(record))
+    return {key: stored.get(key, default) for key, default in defaults(script).items()}
+
+
+def script_that_made(record: dict[str, Any], given: Any = None) -> Script:
+    """Another script's `predict` could give other answers, so ours is no fallback."""
+    given = known_script(record) if given is None else given
+    _, script = script_for(migrations.recipe_of(record), given)
+    if given is None and record.get("source_hash") != script.source_hash:
+        way_out = "pass the one that trained it as script=, or get it from load_checkpoint"
+        raise BadInput(f"this net was made by another script than our {script.file}; {way_out}")
+    return script
+
+
+def probe_images(record: dict[str, Any]) -> Tensor:
+    """Two fixed images. The faint one shows another activation, and the bold one another view."""
+    squares = torch.arange(math.prod(record["image_shape"])) ** 2
+    pixels = torch.stack([120 + squares % 17, squares // 1000 % 256])
+    return pixels.byte().view(2, *record["image_shape"])
+
+
+def same_logits(ours: Tensor, theirs: Tensor) -> bool:
+    """Row by row, but for rounding."""
+    return bool(((ours - theirs).norm(dim=1) <= 1e-3 * theirs.norm(dim=1)).all())
 
 
 def logits_of(
@@ -41,18 +55,28 @@ def logits_of(
     device: str,
     precision: str,
     script: Any = None,
-    **changes: Any,
+    changes: Hyp | None = None,
 ) -> Iterator[Tensor]:
-    """In pieces, as the run itself evaluated, but for the `changes` to its settings."""
-    script = script_of(script) if script else script_that_made(record)
+    """In pieces, by the script's `predict`, as the run itself evaluated but for these `changes`."""
+    script = script_that_made(record, script)
     where, chosen = choose_device(device, precision, script)
     if precision == "auto" and record["precision"] == "fp32":
         chosen = "fp32"
+    h: Hyp = stored_settings(record, script) | (changes or {}) | {"precision": chosen}
+    check_values(h, script)
+    switches = package_settings(h, script)
     if any(p.dtype.itemsize == 2 for p in net.parameters()):  # BatchNorm's eps needs fp32
         net = copy.deepcopy(net).float()
-    run = run_for(record, script, lambda *_: net, where, PRECISIONS[chosen], **changes)
+    channels_last = switches["channels_last"] and where.type != "mps"
+    net.to(where).to(
+        memory_format=torch.channels_last if channels_last else torch.contiguous_format
+    )
+    size = max(1, _MOST_VALUES // max(math.prod(record["image_shape"]), 8 * len(record["classes"])))
+    faster = convolutions(where, PRECISIONS[chosen], h["batch_size"], switches)
     try:
-        for logits in run.logits_in_pieces(images, run.h["tta"]):
+        for piece in images.split(size):
+            with script.set_to(h) as hyp, faster:
+                logits = script.predict(net.eval(), scaled(piece, record["scale"], where), hyp)
             yield logits.cpu()
     finally:
         net.to(memory_format=torch.contiguous_format)
@@ -75,8 +99,8 @@ def predict(
     batch = images[None] if images.ndim == 3 else images
     if list(batch.shape[1:]) != record["image_shape"] or batch.dtype != torch.uint8:
         raise BadInput(f"this model takes uint8 images of shape {record['image_shape']}")
-    views = {} if tta is None else {"tta": checked_setting("tta", tta)}
-    pieces = logits_of(net, record, batch, device, precision, script, tta_share=1.0, **views)
+    changes = {"tta_share": 1.0} | ({} if tta is None else {"tta": tta})
+    pieces = logits_of(net, record, batch, device, precision, script, changes)
     logits = torch.cat(list(pieces))
     return logits[0] if images.ndim == 3 else logits
 
@@ -91,31 +115,41 @@ class _Exported(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, net: nn.Module, scale: Tensor, levels: Sequence[float]) -> None:
+    def __init__(self, net: nn.Module, scale: Tensor) -> None:
         super().__init__()
-        self.net, self.levels = net, list(levels)
+        self.net, self.levels = net, list[float]()
         self.register_buffer("mean", scale[0, :, None, None].clone())
         self.register_buffer("std", scale[1, :, None, None].clone())
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.levels:  # as the set was stretched for training
+        if images.dtype == torch.uint8:  # bytes are never stretched
+            images = images / 255
+        elif self.levels:  # as the set was stretched for training
             black, white = self.levels
             images = ((images.to(self.mean.dtype) - black) / (white - black)).clamp(0, 1)
         return self.net((images - self.mean) / self.std)
 
 
 def export(
-    net: nn.Module, record: dict[str, Any], levels: Sequence[float] | None = None
+    net: nn.Module,
+    record: dict[str, Any],
+    levels: Sequence[float] | None = None,
+    script: Any = None,
 ) -> nn.Module:
     """A copy of the net, in fp32 on the CPU, from images (N, C, H, W) to logits. No TTA.
 
     If the record has `levels`, the pixels are the 16-bit or float values that the set had.
-    Otherwise, or with `levels=()`, they are from 0 to 1.
+    Otherwise, or with `levels=()`, they are floats from 0 to 1, or bytes.
     """
-    levels = record.get("levels", ()) if levels is None else levels
-    run = run_for(record, script_that_made(record), lambda *_: nn.Identity())
-    pixels = torch.arange(256, dtype=torch.uint8).expand(2, len(run.mean), 2, 256)
-    if not run.normalise(pixels).equal((pixels - run.mean) / run.std):
-        raise BadInput("export cannot follow an edit of `Run.normalise`; make that edit in the net")
-    exported: Any = _Exported(plain_copy(net), torch.tensor(record["scale"]) / 255, levels)
-    return exported.to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()
+    exported: Any = _Exported(plain_copy(net), torch.tensor(record["scale"]) / 255)
+    exported.to("cpu", torch.float32, memory_format=torch.contiguous_format).eval()
+    images, logits = probe_images(record), []
+    with kept_random_state(), torch.no_grad():
+        for way in (exported, lambda x: predict(exported.net, record, x, "cpu", "fp32", 1, script)):
+            torch.manual_seed(0)  # for a net that is random in evaluation too
+            logits.append(way(images))
+    if not same_logits(*logits):
+        problem = "the script's `predict` does more than call the net"
+        raise BadInput(f"{problem}, and export cannot follow that; make that edit in the net")
+    exported.levels = list(record.get("levels", ()) if levels is None else levels)
+    return exported

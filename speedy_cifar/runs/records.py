@@ -1,5 +1,6 @@
 """Records: when two runs are the same, and result lines."""
 
+import contextlib
 import hashlib
 import json
 import math
@@ -11,17 +12,16 @@ from typing import Any
 
 import mpmath
 import numpy as np
+import torch
 from filelock import FileLock
+from torch import nn
 
 from speedy_cifar.messages import BadInput, say
-from speedy_cifar.recipes.numbers import TARGETS
-from speedy_cifar.recipes.settings import defaults, used_settings
-from speedy_cifar.scripts import Hyp
+from speedy_cifar.presets import RECIPES, Hyp
 
-FORMAT = 1  # of result lines
+FORMAT = 2  # of result lines; migrations.py reads the settings of format 1
 CIFAR10_HASH = "eaf6b1f18c20192d84a105c2285ce05b"  # half for each split, in a record's `data_hash`
-COLUMNS = dict(epoch="g", train_loss=".4f", train_accuracy=".2%", test_loss=".4f")
-COLUMNS |= dict(accuracy_no_tta=".2%", train_seconds=".2f")
+_COLUMNS = "epoch", "train_loss", "accuracy_no_tta", "train_seconds"  # of its `history`
 
 
 def identity(source_hash: str, images: Any, h: Hyp, precision: str, seed: int) -> str:
@@ -31,6 +31,14 @@ def identity(source_hash: str, images: Any, h: Hyp, precision: str, seed: int) -
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def weights_hash(net: nn.Module) -> str | None:
+    """Two settings that give the same from one seed differ in nothing that trains."""
+    with contextlib.suppress(Exception):  # a model may keep what is no plain tensor
+        tensors = (tensor.cpu().flatten().view(torch.uint8) for tensor in net.state_dict().values())
+        return hashlib.sha256(torch.cat(list(tensors)).numpy().tobytes()).hexdigest()[:16]
+    return None
 
 
 def _is_number(value: Any) -> bool:
@@ -48,25 +56,19 @@ def _of_type(*types: type) -> Callable[[Any], bool]:
 
 
 def _is_hyp(h: Any) -> bool:
-    """Only the kinds of value are checked, since an edited script may allow other values."""
-    if type(h) is not dict:
-        return False
-    hyp = defaults()
-    known = {key: value for key, value in used_settings(h).items() if key in hyp}
-    numbers = [value for key, value in known.items() if _is_number(hyp[key])]
-    switches = [value for key, value in known.items() if type(hyp[key]) is bool]
-    whole_batch = type(known.get("batch_size", 1)) is int
-    return all(map(_is_number, numbers)) and all(map(_of_type(bool), switches)) and whole_batch
+    """An edited script may have keys of any kind, so only those that every script needs count."""
+    return type(h) is dict and _is_number(h.get("epochs")) and type(h.get("batch_size")) is int
 
 
 def _is_row(row: Any) -> bool:
     if type(row) is not dict or not _is_number(row.get("epoch")):
         return False
-    return all(row.get(key) is None or _is_number(row[key]) for key in COLUMNS)
+    return all(row.get(key) is None or _is_number(row[key]) for key in _COLUMNS)
 
 
 _FIELDS: dict[str, Callable[[Any], bool]] = {  # those that are read again, and what each must be
-    **dict.fromkeys(["accuracy", "flops", "train_seconds", "compile_seconds"], _is_number),
+    **dict.fromkeys(["accuracy", "train_seconds", "compile_seconds", "tempered_loss"], _is_number),
+    "flops": lambda flops: flops is None or _is_number(flops),
     **dict.fromkeys(["format", "seed", "train_examples", "test_examples"], _of_type(int)),
     **dict.fromkeys(["recipe", "data", "data_hash", "device", "precision"], _of_type(str)),
     "hyp": _is_hyp,
@@ -121,6 +123,7 @@ def read_results(path: Path, runs_only: bool = False) -> list[dict[str, Any]]:
     """Every line that has a format; with `runs_only`, only the whole records of runs."""
     records = []
     run = "hyp seed accuracy data_hash image_shape classes precision custom source_hash"
+    run += " device train_seconds"
     needed, optional = (f"format {run}", tuple(_FIELDS)) if runs_only else ("format", ())
     for number, line in enumerate(path.read_bytes().splitlines() if path.exists() else [], 1):
         try:
@@ -143,7 +146,7 @@ def read_results(path: Path, runs_only: bool = False) -> list[dict[str, Any]]:
 def target(record: dict[str, Any]) -> float | None:
     """The accuracy that a run's recipe aims at, if the run was scored on CIFAR-10's test set."""
     on_cifar10 = str(record.get("data_hash"))[16:] == CIFAR10_HASH[16:]
-    return TARGETS.get(record.get("recipe", ""), TARGETS["speedy"]) if on_cifar10 else None
+    return RECIPES.get(record.get("recipe", ""), RECIPES["speedy"]).target if on_cifar10 else None
 
 
 def _student_quantile(freedom: int) -> float:

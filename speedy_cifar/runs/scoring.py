@@ -16,29 +16,30 @@ from speedy_cifar.data.load import is_stored, load_data
 from speedy_cifar.data.named_arrays import place_of
 from speedy_cifar.data.readers import read_listed
 from speedy_cifar.data.selection import fair_to_score, identify
-from speedy_cifar.data.sets import Data, Request, check_room
+from speedy_cifar.data.sets import Data, Request, check_room, first_classes
 from speedy_cifar.data.splits import UNKNOWN, hashes_of, keys_of
+from speedy_cifar.hyperparameters import package_settings
 from speedy_cifar.messages import BadInput, blame, escaped, say
-from speedy_cifar.recipes.settings import stored_settings
-from speedy_cifar.runs.battery import check_writable
 from speedy_cifar.runs.checkpoints import UNCHECKED, load_checkpoint, trained_on
-from speedy_cifar.runs.evaluation import Verdicts
+from speedy_cifar.runs.evaluation import ImageScores
 from speedy_cifar.runs.labelling import label_files
 from speedy_cifar.runs.prediction import logits_of
-from speedy_cifar.runs.records import FORMAT, append_result
-from speedy_cifar.runs.train import first_classes
+from speedy_cifar.runs.records import append_result
+from speedy_cifar.runs.series import check_writable
+from speedy_cifar.scripts import known_script
 
+_FORMAT = 1  # of scores.jsonl
 _BINS = 15  # of the calibration error, as Guo and others (2017) have it
 
 
-def _calibration_error(verdicts: Verdicts) -> float:
+def _calibration_error(verdicts: ImageScores) -> float:
     """How far confidence is from accuracy, among answers of like confidence; the mean of that."""
     bins = (verdicts.confidences * _BINS).ceil().long()
     excess = bins.bincount(verdicts.confidences.double() - verdicts.right.double())
     return float(excess.abs().sum()) / len(bins)
 
 
-def _figures(verdicts: Verdicts, labels: Tensor, classes: list[str]) -> dict[str, Any]:
+def _figures(verdicts: ImageScores, labels: Tensor, classes: list[str]) -> dict[str, Any]:
     counts = labels.bincount(minlength=len(classes)).tolist()
     right = labels[verdicts.right].bincount(minlength=len(classes)).tolist()
     return {
@@ -58,9 +59,9 @@ def _all_as_test(data: Data) -> Data:
     return Data(images[:0], labels[:0], images, labels, *data[4:]).noting(sources=sources)
 
 
-def _parts_to_score(record: dict[str, Any], data: Data) -> dict[str, Data]:
+def _parts_to_score(record: dict[str, Any], data: Data, script: Any) -> dict[str, Data]:
     """Each has its images as its test set. Only on the run's own data is the split the run's."""
-    h = stored_settings(record["hyp"])
+    h = package_settings(record["hyp"], script)
     with contextlib.suppress(BadInput):  # other data may be too small for the run's split
         if (images := identify(data, h)).are_those_of(record):
             parts = {"validation images": images.data} if h["validation"] else {}
@@ -130,7 +131,7 @@ def _sets_to_score(
         request = Request(size, levels, args.labels, True, ending, args.script)
         with blame(path), contextlib.ExitStack() as stack:
             files = list_files(path, stack)
-            if corrupted := _corruptions(files):
+            if args.labels in (None, "labels") and (corrupted := _corruptions(files)):
                 say("Labels from labels.npy")
                 for name, images in corrupted[0].items():
                     with blame(f"{args.data}, {name}.npy"):
@@ -142,7 +143,7 @@ def _sets_to_score(
             data = _read_to_score(files, path, request, record)
     if data.labels_from:
         say(f"Labels from {data.labels_from}")
-    for what, part in _parts_to_score(record, data).items():
+    for what, part in _parts_to_score(record, data, args.script).items():
         yield part, {"data": data.name, "scored": what}
 
 
@@ -176,10 +177,10 @@ def _score_checkpoint(args: argparse.Namespace, net: nn.Module, record: dict[str
             raise BadInput(f"{args.load} takes images of {channels} channels; give --data such")
         numbers, fair = _in_classes_of(record, data), _unseen(data, seen)
         images, labels = data.test_images[fair], numbers[data.test_labels[fair]]
-        logits = logits_of(net, record, images, args.device, args.precision, args.script)
-        figures = dict(format=FORMAT, checkpoint=str(args.load), label_smoothing=smoothing)
+        logits = logits_of(net, record, images, args.device, args.precision)
+        figures = dict(format=_FORMAT, checkpoint=str(args.load), label_smoothing=smoothing)
         figures |= dict(left_out=len(fair) - len(labels), checked=UNKNOWN not in seen)
-        figures |= which | _figures(Verdicts.of(logits, labels), labels, classes)
+        figures |= which | _figures(ImageScores.of(logits, labels), labels, classes)
         if out:
             append_result(out / "scores.jsonl", figures)
         if "corruption" not in which:
@@ -200,4 +201,5 @@ def _score_checkpoint(args: argparse.Namespace, net: nn.Module, record: dict[str
 
 def use_checkpoint(args: argparse.Namespace) -> None:
     net, record = load_checkpoint(args.load, script=args.script)
+    args.script = known_script(record)  # our main.py gives way to fast.py for a net of that
     (label_files if args.predict else _score_checkpoint)(args, net, record)

@@ -26,21 +26,8 @@ def _grid(x: Tensor, summing: bool = False) -> tuple[int, int]:
     return min(down, math.ceil(_MOST_PROGRAMS / across)) if summing else down, across
 
 
-def _output_like(x: Tensor, pool: bool) -> Tensor:
-    batch, height, width, channels = x.shape
-    return x.new_empty(batch, height // 2, width // 2, channels) if pool else torch.empty_like(x)
-
-
-def _activated(x: Tensor, shortcut: Any, norm: Any, eps: float, pool: bool, gelu: bool) -> Tensor:
-    y = _output_like(x, pool)
-    sizes = y[..., 0].numel(), x.shape[1], x.shape[2], x.shape[3] // 8
-    arguments = x, shortcut, y, norm, eps, *sizes, pool, gelu, *_TILE
-    launch_kernel(normalise_and_activate, _grid(y), *arguments)
-    return y
-
-
 class _Block(torch.autograd.Function):
-    """In training, on (B, H, W, C). The kernels' `norm` is (mean, variance, weight, bias)."""
+    """On (B, H, W, C). The kernels' `norm` is (mean, variance, weight, bias)."""
 
     @staticmethod
     def forward(
@@ -48,7 +35,7 @@ class _Block(torch.autograd.Function):
     ) -> Tensor:
         layer, pool, ctx.gelu = how
         ctx.shape, ctx.eps, channels = x.shape, float(layer.eps), x.shape[3]
-        small = _output_like(x, pool) if pool else x
+        small = x.new_empty(len(x), x.shape[1] // 2, x.shape[2] // 2, channels) if pool else x
         mask = torch.empty_like(small, dtype=torch.uint8) if pool else None
         ctx.sizes = small[..., 0].numel(), x.shape[1], x.shape[2], channels // 8
         grid = _grid(small, summing=True)
@@ -58,11 +45,13 @@ class _Block(torch.autograd.Function):
 
         statistics = weight.new_empty(2, channels)
         running = layer.running_mean, layer.running_var, layer.num_batches_tracked
-        numbers = float(layer.momentum), grid[0], _MOST_PROGRAMS
-        launch_kernel(finish_statistics, (channels,), partial, statistics, *running, *numbers)
+        blend = float(layer.momentum), grid[0], _MOST_PROGRAMS
+        launch_kernel(finish_statistics, (channels,), partial, statistics, *running, *blend)
         norm = *statistics, weight, bias
         ctx.save_for_backward(small, mask, *norm)
-        return _activated(small, shortcut, norm, ctx.eps, False, ctx.gelu)
+        y, numbers = torch.empty_like(small), (ctx.eps, ctx.sizes[0], channels // 8, ctx.gelu)
+        launch_kernel(normalise_and_activate, _grid(y), small, shortcut, y, norm, *numbers, *_TILE)
+        return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
@@ -93,12 +82,9 @@ def block_suits(norm: Any, x: Tensor, shortcut: Any, pool: bool, gelu: bool) -> 
     vectors = norm.running_mean, norm.running_var, norm.weight, norm.bias
     if any(t is None or (t.dtype, t.shape) != (torch.float32, x.shape[1:2]) for t in vectors):
         return False
-    if norm.training:
-        usual = norm.track_running_stats and norm.momentum is not None
-        possible = usual and math.prod(result) > x.shape[1]  # one value has no variance
-    else:
-        possible = not torch.is_grad_enabled()  # evaluation has no backward pass
-    return possible and kernels_take(x, x.shape[1])
+    usual = norm.training and norm.track_running_stats and norm.momentum is not None
+    has_variance = math.prod(result) > x.shape[1]  # a single value has none
+    return usual and has_variance and kernels_take(x, x.shape[1])
 
 
 def plain_block(norm: Any, x: Tensor, shortcut: Any, pool: bool, gelu: bool) -> Tensor:
@@ -110,11 +96,6 @@ def plain_block(norm: Any, x: Tensor, shortcut: Any, pool: bool, gelu: bool) -> 
 def block(norm: Any, x: Tensor, shortcut: Any, pool: bool, gelu: bool) -> Tensor:
     if not block_suits(norm, x, shortcut, pool, gelu):
         return plain_block(norm, x, shortcut, pool, gelu)
-    x = as_rows(x)
     shortcut = None if shortcut is None else as_rows(shortcut)
-    if norm.training:
-        y = _Block.apply(x, shortcut, norm.weight, norm.bias, norm, pool, gelu)
-    else:
-        known = norm.running_mean, norm.running_var, norm.weight, norm.bias
-        y = _activated(x, shortcut, known, float(norm.eps), pool, gelu)
+    y = _Block.apply(as_rows(x), shortcut, norm.weight, norm.bias, norm, pool, gelu)
     return y.permute(0, 3, 1, 2)

@@ -148,21 +148,15 @@ def normalise_and_activate(
     norm: tl.tuple,
     eps: tl.tensor,
     count: tl.int32,
-    H: tl.int32,
-    W: tl.int32,
     eights: tl.int32,
-    POOL: tl.constexpr,
     GELU: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Forward, second pass. Evaluation knows its statistics, so there this pools too, alone."""
+    """Forward, second pass."""
     C = 8 * eights
     row, c, live = tl_tile(tl.program_id(0) * ROWS, count, C, ROWS, LANES)
-    if POOL:
-        value, _ = tl_pool(x, row, c, live, H, W, C)
-    else:
-        value = tl.load(x + row * C + c, live, 0.0).to(tl.float32)
+    value = tl.load(x + row * C + c, live, 0.0).to(tl.float32)
     z = tl_normalise(value, norm, eps, c, C)[1]
     result = z * tl_gate(z, GELU)[0]
     if shortcut is not None:

@@ -1,7 +1,7 @@
 """What sets one pass of a net apart from another."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,10 +15,10 @@ class Call(NamedTuple):
     learning: tuple[bool, ...]  # of each weight; empty if there will be no backward pass
 
     @staticmethod
-    def of(net: nn.Module, images: Tensor) -> "Call":
-        training = tuple(layer.training for layer in net.modules())
-        weights = net.parameters() if torch.is_grad_enabled() else ()
-        return Call(images.shape, images.dtype, training, tuple(w.requires_grad for w in weights))
+    def of(layers: Iterable[nn.Module], weights: Iterable[Tensor], images: Tensor) -> "Call":
+        training = tuple([layer.training for layer in layers])
+        learning = tuple([w.requires_grad for w in weights]) if torch.is_grad_enabled() else ()
+        return Call(images.shape, images.dtype, training, learning)
 
     def _enter(self, net: nn.Module) -> None:
         for layer, training in zip(net.modules(), self.training, strict=False):
@@ -31,7 +31,7 @@ class Call(NamedTuple):
         """Put the net as it was in that pass, and yield noise to give it. Then undo it all."""
         noise = torch.randn(self.shape, dtype=self.dtype, device=device)
         with torch.enable_grad():
-            before = Call.of(net, noise)
+            before = Call.of(net.modules(), net.parameters(), noise)
         try:
             self._enter(net)
             with torch.set_grad_enabled(bool(self.learning)), buffers_kept(net):

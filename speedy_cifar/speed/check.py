@@ -50,20 +50,20 @@ def require_equal(ours: list[Tensor], plain: list[Tensor], dtype: torch.dtype, w
 
 
 class KernelCheck(fx.Interpreter):
-    """Runs a twin, and gives each kernel and its plain layers the very same input.
+    """Runs a fused trace, and gives each kernel and its plain layers the very same input.
 
     Whole nets cannot be compared so closely: a rounding difference can change which value wins a
     maximum, and that moves a gradient by several per cent.
     """
 
-    def __init__(self, twin: fx.GraphModule) -> None:
-        super().__init__(twin)
+    def __init__(self, trace: fx.GraphModule) -> None:
+        super().__init__(trace)
         self.extra_traceback = False
-        self.places = {"groups": 0, "stem": 0}  # how many of each the kernels take
+        self.places = 0  # how many the kernels take
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is block and block_suits(*args):
-            self.places["groups"] += 1
+            self.places += 1
             norm, *maps, pool, gelu = args
             norm = copy.deepcopy(norm)
             for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
@@ -74,8 +74,9 @@ class KernelCheck(fx.Interpreter):
                 outcome(lambda f=f: f(norm, *maps, pool, gelu), norm, *given)  # type: ignore[misc]
                 for f in (block, plain_block)
             ]
-            require_equal(both[0], both[1], given[0].dtype, "a BatchNorm kernel")
+            require_equal(both[0], both[1], given[0].dtype, "their output")
         if target is stem and stem_suits(*args):
-            self.places["stem"] += 1
-            require_equal([stem(*args)], [plain_stem(*args)], args[0].dtype, "the stem's kernel")
+            self.places += 1
+            plain = plain_stem(*args)
+            require_equal([stem(*args)], [plain], plain.dtype, "its output")
         return super().call_function(target, args, kwargs)

@@ -1,4 +1,4 @@
-"""What speeds up a run on a CPU: the allocator's settings, and two faster ways to convolve."""
+"""Two faster ways to convolve on a CPU, and the convolutions that each takes."""
 
 import contextlib
 import math
@@ -9,10 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from speedy_cifar.recipes.numbers import KEYS
-from speedy_cifar.scripts import Mixin
+from speedy_cifar.presets import Hyp
 from speedy_cifar.speed import packing, winograd
-from speedy_cifar.speed.allocator import can_keep_memory, keeping_freed_memory
 
 # Below these, rearranging the maps costs more than it saves.
 FEWEST_PAIRS = 1500  # of an input channel and an output channel
@@ -34,6 +32,7 @@ class Convolutions(TorchDispatchMode):
     dtype: torch.dtype
     narrowest = 1  # of the maps that the method takes
     widest = math.inf
+    paused = False
 
     supports_higher_order_operators = True  # `torch.cond` and its like pass through
 
@@ -49,7 +48,9 @@ class Convolutions(TorchDispatchMode):
             return False
         fits = x.shape[1] == weight.shape[1] and min(x.shape[2:]) >= self.narrowest
         pays = len(x) >= FEWEST_IMAGES and x.shape[3] <= self.widest
-        return fits and pays and x.is_contiguous(memory_format=torch.channels_last)
+        return (
+            fits and pays and not self.paused and x.is_contiguous(memory_format=torch.channels_last)
+        )
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.ops.aten.convolution.default:
@@ -75,41 +76,23 @@ class Packing(Convolutions):
     widest = packing.WIDEST
 
 
-class OnCpu(Mixin):
-    has_stepped = False
+@contextlib.contextmanager
+def pytorchs_own() -> Iterator[None]:
+    """For the caller's code between steps, which should round as it does outside a run."""
+    before, Convolutions.paused = Convolutions.paused, True
+    try:
+        yield
+    finally:
+        Convolutions.paused = before
 
-    def allocations(self) -> contextlib.AbstractContextManager[Any]:
-        """The first step keeps nothing, so that it shows how much memory a step needs."""
-        if self.device.type == "cpu" and self.has_stepped and can_keep_memory():
-            return keeping_freed_memory()
-        return contextlib.nullcontext()
 
-    def convolutions(self) -> contextlib.AbstractContextManager[Any]:
-        """The mode adds Python to every operation, so a run that cannot gain goes without it."""
-        h = KEYS | self.h
-        able = self.device.type == "cpu" and self.batch_size >= FEWEST_IMAGES
-        if able and any(map(is_wide, self.net.parameters())):
-            if h["winograd"] and self.dtype == Winograd.dtype:
-                return Winograd()
-            if h["packing"] and self.dtype == Packing.dtype and has_amx():
-                return Packing()
-        return contextlib.nullcontext()
-
-    def epoch(self) -> Iterator[Any]:
-        steps = super().epoch()
-        while True:
-            # These hold for one step only, since the caller's code runs between steps.
-            with self.allocations(), self.convolutions():
-                step = next(steps, None)
-            if step is None:
-                return
-            self.has_stepped = True
-            yield step
-
-    def predict(self, *arguments: Any, **keywords: Any) -> Tensor:
-        with self.allocations(), self.convolutions():
-            return super().predict(*arguments, **keywords)
-
-    def count_flops(self) -> int:
-        with self.convolutions():  # the counter sits above it, and still sees direct convolutions
-            return super().count_flops()
+def convolutions(
+    device: torch.device, dtype: torch.dtype, batch_size: int, switches: Hyp
+) -> contextlib.AbstractContextManager[Any]:
+    """The mode adds Python to every operation, so a run that cannot gain goes without it."""
+    if device.type == "cpu" and batch_size >= FEWEST_IMAGES:
+        if switches["winograd"] and dtype == Winograd.dtype:
+            return Winograd()
+        if switches["packing"] and dtype == Packing.dtype and has_amx():
+            return Packing()
+    return contextlib.nullcontext()

@@ -7,11 +7,13 @@ and every value that it reads must stay as it was.
 import builtins
 import dis
 import inspect
+import itertools
+import operator
 from types import CodeType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 _LIBRARIES = "torch", "math", "operator", "_operator"
 _BUILTINS = """abs all any bool dict enumerate float int isinstance len list max min range reversed
@@ -20,6 +22,8 @@ _CONSTANTS = bool | int | float | str | None | torch.dtype | torch.device | torc
 _EFFECTS = dict.fromkeys(["STORE_ATTR", "STORE_GLOBAL", "STORE_SUBSCR"], "stores a value")
 _EFFECTS |= {"IMPORT_NAME": "imports a module", "WITH_EXCEPT_START": "has a `with` block"}
 _ABSENT = object()
+# What every layer has. Its mode is in a `Call`, and its tables are watched for themselves.
+_BOOKKEEPING = vars(nn.Module()).keys()
 
 
 def _is_stock(kind: type) -> bool:
@@ -27,43 +31,53 @@ def _is_stock(kind: type) -> bool:
 
 
 class Frozen:
-    """Raises ValueError for a net that cannot be traced faithfully."""
+    """Raises ValueError for a net, or a function in `names`, that cannot be replayed faithfully."""
 
-    def __init__(self, net: nn.Module) -> None:
-        self.net, self._layers = net, list(net.modules())
-        kinds = {kind for layer in self._layers for kind in type(layer).__mro__}
+    def __init__(self, net: nn.Module, names: Any = None, function: str = "") -> None:
+        self.layers, self.weights = list(net.modules()), list(net.parameters())
+        kinds = {kind for layer in self.layers for kind in type(layer).__mro__}
         self._kinds = [kind for kind in kinds if not _is_stock(kind)]
         self._values: list[tuple[Any, Any, Any]] = []  # a dict, a key and the value that it has
-        self._lists: list[tuple[str, Any, list[Any]]] = []  # a name, a list or dict, and its items
+        self._sizes: list[tuple[str, Any, int]] = []  # a name, a list or dict, and its length
         self._seen: set[Any] = set()
-        for table in [vars(nn.modules.module), *map(vars, self._layers)]:
+        for table in [vars(nn.modules.module), *map(vars, self.layers)]:
             for name, value in table.items():
                 if name.endswith("_hooks") and "state_dict" not in name:
                     if value:
                         raise ValueError("the net has a hook")
-                    self._lists.append(("a hook", value, []))
-        for layer in self._layers:
+                    self._sizes.append(("a hook", value, 0))
+        for layer in self.layers:
             self._watch_layer(layer)
         self._follow("forward")
-        self._addresses = [(t, t.data_ptr()) for t in (*net.parameters(), *net.buffers())]
+        if function:
+            self._read(names, function)
+        # Every step looks at all of this, so it is laid out for loops that run in C.
+        self._tables, self._keys, self._expected = zip(*self._values, strict=True)
+        _, self._containers, self._lengths = zip(*self._sizes, strict=True)
+        self._tensors = *self.weights, *net.buffers()
+        self._addresses = [tensor.data_ptr() for tensor in self._tensors]
 
     def changed(self) -> str | None:
         """The name of something that is no longer as it was."""
-        for table, key, value in self._values:
-            if table.get(key, _ABSENT) is not value:
-                return str(key)
-        for name, now, then in self._lists:
-            if len(now) != len(then) or any(a is not b for a, b in zip(now, then, strict=True)):
-                return name
-        return "a tensor" if any(t.data_ptr() != at for t, at in self._addresses) else None
+        if tuple(map(len, self._containers)) != self._lengths:
+            return next(name for name, items, length in self._sizes if len(items) != length)
+        try:
+            now = list(map(operator.getitem, self._tables, self._keys))
+        except KeyError as missing:
+            return str(missing)
+        differences = map(operator.is_not, now, self._expected)
+        for key in itertools.compress(self._keys, differences):
+            return str(key)
+        return None if list(map(Tensor.data_ptr, self._tensors)) == self._addresses else "a tensor"
 
-    def _watch(self, table: Any, name: str) -> None:
-        self._values += [(table, key, value) for key, value in table.items() if key != "training"]
-        self._lists.append((name, table, list(table)))
+    def _watch(self, table: Any, name: str, unwatched: Any = ()) -> None:
+        keys = range(len(table)) if isinstance(table, list) else table.keys() - unwatched
+        self._values += [(table, key, table[key]) for key in keys]
+        self._sizes.append((name, table, len(table)))
 
     def _watch_layer(self, layer: nn.Module) -> None:
         for table in (vars(layer), layer._parameters, layer._buffers, layer._modules):
-            self._watch(table, f"an attribute of {type(layer).__name__}")
+            self._watch(table, f"an attribute of {type(layer).__name__}", _BOOKKEEPING)
         for name, value in vars(layer).items():
             if callable(value):
                 self._visit(name, value)
@@ -72,7 +86,7 @@ class Frozen:
         """An attribute that the code reads. It may be that of any layer, or of its class."""
         if name not in self._seen and name != "training":
             self._seen.add(name)
-            for table in map(vars, self._layers + self._kinds):
+            for table in map(vars, self.layers + self._kinds):
                 if name in table:
                     self._read(table, name)
 
@@ -88,13 +102,10 @@ class Frozen:
         self._seen.add(id(value))
         if of_a_library and str(owner).partition(".")[0] in _LIBRARIES:
             return
-        if isinstance(value, dict):
+        if isinstance(value, dict | list):
             self._watch(value, name)
-            value = tuple(value.values())
-        elif isinstance(value, list):
-            self._lists.append((name, value, list(value)))
-        if isinstance(value, list | tuple):
-            for item in value:
+        if isinstance(value, dict | list | tuple):
+            for item in value.values() if isinstance(value, dict) else value:
                 self._visit(name, item)
         elif inspect.isfunction(value):
             self._visit_code(value.__code__, value.__globals__)
@@ -103,8 +114,8 @@ class Frozen:
                 raise ValueError(f"{value.__name__} reads a variable of an enclosing function")
             for item in (*held, value.__defaults__, value.__kwdefaults__):
                 self._visit(name, item)
-        elif not any(value is known for known in self._layers + self._kinds):
-            raise ValueError(f"the net's forward pass uses {name}")
+        elif not any(value is known for known in self.layers + self._kinds):
+            raise ValueError(f"it uses {name}")
 
     def _visit_code(self, code: CodeType, names: dict[str, Any]) -> None:
         for instruction in dis.get_instructions(code):

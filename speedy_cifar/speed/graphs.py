@@ -59,6 +59,7 @@ class GraphedNet:
 
     def __init__(self, net: nn.Module, pool: Pool) -> None:
         self.net, self.pool = net, pool
+        self.replays = 0
 
     def record(self, images: Tensor) -> Tensor:
         """On aliases of the weights, so that autograd never ties the real ones to our stream."""
@@ -86,6 +87,7 @@ class GraphedNet:
     def __call__(self, images: Tensor) -> Tensor:
         if self.pool.waiting() or images.requires_grad or _signature(images) != self.signature:
             return self.net(images)
+        self.replays += 1
         return _Replay.apply(self, images, *self.weights)
 
 

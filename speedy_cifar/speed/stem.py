@@ -36,14 +36,14 @@ def _stem_kernel(
     while first < 4 * C:
         k = first + tl.arange(0, 16)
         place = k // (2 * C) * W * C + k % (2 * C)  # a patch is two runs of 2C values
-        patches = tl.load(corner + place, (row < count) & (k < 4 * C), 0.0).to(tl.float32)
+        patches = tl.load(corner + place, (row < count) & (k < 4 * C), 0.0)
         exists = (out < outputs) & (k[:, None] < 4 * C)
         weights = tl.load(filters + out * 4 * C + k[:, None], exists, 0.0)
-        weights = weights.to(x.dtype.element_ty).to(tl.float32)  # rounded, as autocast would
-        if x.dtype.element_ty == tl.float32:
-            z += tl.dot(patches, weights, input_precision="ieee")
-        else:  # tf32 holds every value of fp16 and bf16
-            z += tl.dot(patches, weights, input_precision="tf32")
+        weights = weights.to(x.dtype.element_ty)  # rounded, as autocast would
+        if x.dtype.element_ty == tl.float16:
+            z += tl.dot(patches, weights)
+        else:  # not every card has a faster product that holds these values
+            z += tl.dot(patches.to(tl.float32), weights.to(tl.float32), input_precision="ieee")
         first += 16
     if bias is not None:
         z += tl.load(bias + out, out < outputs, 0.0)
@@ -63,7 +63,14 @@ def plain_stem(x: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor
     return F.gelu(F.conv2d(x, filters, bias))
 
 
+def folded(whitening: Tensor, projection: Tensor) -> Tensor:
+    """A 2x2 convolution and a 1x1 after it are one linear map. These are its filters."""
+    return (projection.flatten(1) @ whitening.flatten(1)).unflatten(1, whitening.shape[1:])
+
+
 def stem(x: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
+    if torch.is_autocast_enabled(x.device.type):  # it would cast the images for a convolution
+        x = x.to(torch.get_autocast_dtype(x.device.type), memory_format=torch.channels_last)
     if not stem_suits(x, filters, bias):
         return plain_stem(x, filters, bias)
     batch, channels, height, width = x.shape

@@ -1,41 +1,82 @@
-"""The mixin that gives a run the tuned path. A stage that fails is left out, with a note."""
+"""The tuned path. Each stage is checked at the start, and one that fails is left out."""
 
 import contextlib
+import functools
 import gc
 import time
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from speedy_cifar.messages import brief, say
-from speedy_cifar.recipes.muon import Muon
-from speedy_cifar.recipes.numbers import KEYS
-from speedy_cifar.recipes.phases import phases_of
-from speedy_cifar.scripts import Mixin
+from speedy_cifar.presets import Hyp
 from speedy_cifar.speed.calls import Call
 from speedy_cifar.speed.check import KernelCheck, outcome, require_equal
 from speedy_cifar.speed.frozen import Frozen
+from speedy_cifar.speed.fusion import fused, traced
 from speedy_cifar.speed.graphs import GraphedNet, Pool
-from speedy_cifar.speed.muon import TunedMuon
-from speedy_cifar.speed.twin import fused, traced
+from speedy_cifar.speed.muon import MuonStep
 
 DEVICES = ("cuda",)  # those that have graphs and kernels
 
+_KERNELS = {"groups": "the groups' kernels", "stem": "the stem's kernel", "muon": "Muon's kernels"}
+_NEED_A_TRACE = "graphs", "groups", "stem"
+
+
+def stages_for(device: torch.device, switches: Hyp, compile: bool) -> list[str]:
+    """Inductor takes the place of the net's kernels."""
+    has_kernels = device.type in DEVICES and switches["fused"] and switches["channels_last"]
+    stages = {"graphs": device.type in DEVICES and switches["graphs"], "compiling": compile}
+    stages |= dict.fromkeys(["groups", "stem"], has_kernels and not compile) | {"muon": has_kernels}
+    return [name for name, on in stages.items() if on]
+
+
+def _cause(error: BaseException) -> str:
+    """Triton's errors quote the kernel's source, and give their cause on the last line."""
+    if type(error).__name__ == "CompilationError":
+        return _cause(error.__cause__) if error.__cause__ else str(error).splitlines()[-1][:160]
+    return brief(error)
+
+
+class _Compiled(nn.Module):
+    """`torch.compile` marks the module that it is given, so it gets one around the net."""
+
+    def __init__(self, net: nn.Module) -> None:
+        super().__init__()
+        self.net: Any = torch.compile(nn.Sequential(net), dynamic=False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # A capture turns the cache off, and Dynamo would then compile everything again.
+        torch.set_autocast_cache_enabled(False)  # until the script's autocast ends
+        return self.net(images)
+
+
+class NetPath(NamedTuple):
+    net: Any
+    stages: tuple[str, ...] = ()  # but for graphs, which count their own replays
+
 
 class Tuning:
-    """For each way in which a run calls its net, the fastest stand-in that equals it."""
+    """For each way in which a run calls its net, the fastest path that equals the plain one."""
 
     def __init__(self, net: nn.Module, dtype: torch.dtype, stages: list[str]) -> None:
-        self.net, self.dtype = net, dtype
-        self.stages = stages  # of "graphs", "kernels" and "compiling", those that have not failed
-        self.paths: dict[Call, Any] = {}
+        self.net, self.dtype, self.asked = net, dtype, stages
+        self.lost: dict[str, str] = {}  # each stage that has failed, and why
+        self.paths: dict[Call, NetPath] = {}
         self.frozen: Frozen | None = None
         self.pool = Pool()
-        self.kernels: dict[str, dict[str, bool]] = {}  # for the record, as are the next two
+        self.passes = Counter[Call]()  # these and the rest are for the record
+        self.used = Counter[str]()
+        self.graphs: list[GraphedNet] = []
+        self.muons: list[MuonStep] = []
         self.notes: list[str] = []
         self.compile_seconds = 0.0
+
+    def has(self, stage: str) -> bool:
+        return stage in self.asked and stage not in self.lost
 
     def note(self, message: str) -> None:
         if message not in self.notes:
@@ -47,133 +88,102 @@ class Tuning:
         try:
             yield
         except Exception as error:
-            if lost := [stage for stage in self.stages if stage in stages]:
-                self.note(f"This run goes without {' and '.join(lost)}: {brief(error)}.")
-            self.stages = [stage for stage in self.stages if stage not in lost]
-            # A failed capture may have harmed the memory that the other graphs share with it.
-            if "graphs" in lost:
-                self.paths = {
-                    c: p.net if type(p) is GraphedNet else p for c, p in self.paths.items()
-                }
+            self.lost |= {stage: _cause(error) for stage in stages if self.has(stage)}
 
-    def prepare(self, call: Call, images: Tensor, forward: Callable[[Any, Tensor], Tensor]) -> None:
-        """Each stage is checked against the one before it. `forward` is the script's."""
+    def prepare(self, calls: Iterable[Call], optimizers: list[Any], logits_of: Any) -> None:
+        """`logits_of(net, images)` is the script's."""
+        gc.collect()  # an old graph that is collected during a capture spoils it
+        for call in calls:
+            with call.again(self.net, next(self.net.parameters()).device) as images:
+                self._prepare(call, images, logits_of)
+        if not self.has("graphs"):  # a failed capture may have harmed the memory that all share
+            for call, path in self.paths.items():
+                self.paths[call] = (
+                    path._replace(net=path.net.net) if path.net in self.graphs else path
+                )
+        muons = [optimizer for optimizer in optimizers if type(optimizer).__name__ == "Muon"]
+        self.asked = [stage for stage in self.asked if stage != "muon" or muons]
+        for muon in muons if self.has("muon") else ():
+            with self.trying("muon"):
+                muon.step = MuonStep(muon, self.has("graphs"))
+                self.muons.append(muon.step)
+        for cause in dict.fromkeys(self.lost.values()):
+            lost = [
+                _KERNELS.get(stage, stage) for stage in self.asked if self.lost.get(stage) == cause
+            ]
+            if lost:
+                self.note(f"This run goes without {' and '.join(lost)}: {cause}.")
+
+    def _prepare(self, call: Call, images: Tensor, logits_of: Any) -> None:
+        """Each stage is checked against the one before it."""
 
         def outcome_of(candidate: Any) -> list[Tensor]:
-            return outcome(lambda: forward(candidate, images), self.net)
+            return outcome(lambda: logits_of(candidate, images), self.net)
 
-        if "graphs" in self.stages or "kernels" in self.stages:
-            with self.trying("graphs", "kernels"):
-                self.frozen = self.frozen or Frozen(self.net)
+        path = NetPath(self.net)
+        if any(map(self.has, _NEED_A_TRACE)):
+            with self.trying(*_NEED_A_TRACE):
+                frozen = self.frozen or Frozen(self.net)
                 plain = outcome_of(self.net)
-                if name := self.frozen.changed():
+                if name := frozen.changed():
                     raise ValueError(f"the net's forward pass changes {name}")
-                require_equal(outcome_of(twin := traced(self.net)), plain, self.dtype, "the trace")
-                self.paths[call] = twin
-        if "kernels" in self.stages:
-            with self.trying("kernels"):
-                check = KernelCheck(twin := fused(self.net))
-                forward(check.run, images)
-                self.count_kernels(check.places)
-                self.paths[call] = twin
-        if "compiling" in self.stages and call.learning:
+                require_equal(outcome_of(trace := traced(self.net)), plain, self.dtype, "the trace")
+                self.frozen, path = frozen, NetPath(trace)
+        for family in filter(self.has, ("groups", "stem")):
+            with self.trying(family):
+                if self._places_of(family, functools.partial(logits_of, images=images)):
+                    path = path._replace(stages=(*path.stages, family))
+                path = path._replace(net=fused(self.net, [*path.stages, family]))
+        if self.has("compiling"):
             started = time.perf_counter()
             with self.trying("compiling"), torch._dynamo.config.patch(recompile_limit=256):
-                outcome_of(compiled := torch.compile(self.net, dynamic=False))
-                self.paths[call] = compiled
+                outcome_of(compiled := _Compiled(self.net))
+                path = NetPath(compiled, ("compiling",))
             self.compile_seconds += time.perf_counter() - started
-        if "graphs" in self.stages and any(call.learning):
+        if self.has("graphs"):
             with self.trying("graphs"):
-                graphed = GraphedNet(self.paths[call], self.pool)
-                forward(graphed.record, torch.randn_like(images))  # a stale batch will then show
-                require_equal(outcome_of(graphed), outcome_of(graphed.net), self.dtype, "a replay")
-                self.paths[call] = graphed
+                graph = GraphedNet(path.net, self.pool)
+                logits_of(graph.record, torch.randn_like(images))  # a stale batch will then show
+                require_equal(outcome_of(graph), outcome_of(path.net), self.dtype, "a replay")
+                graph.replays, path = 0, path._replace(net=graph)
+                self.graphs.append(graph)
+        self.paths[call] = path
 
-    def count_kernels(self, places: dict[str, int]) -> None:
-        for family, count in places.items():
-            self.kernels.setdefault(family, {"used": False})["used"] |= count > 0
+    def _places_of(self, family: str, run: Callable[[Any], Tensor]) -> int:
+        """Check a family of kernels, and count the layers that they take."""
+        check = KernelCheck(fused(self.net, [family]))
+        run(check.run)
         norms = sum(isinstance(layer, nn.BatchNorm2d) for layer in self.net.modules())
-        if places["groups"] < norms:
-            self.note(f"The kernels match {places['groups']} of the {norms} BatchNorm layers.")
+        if family == "groups" and check.places < norms:
+            self.note(f"The kernels match {check.places} of the {norms} BatchNorm layers.")
+        return check.places
 
-    def optimizer(self, plain: Any) -> Any:
-        kernels, graphs = "kernels" in self.stages, "graphs" in self.stages
-        if type(plain) is not Muon or not (kernels or graphs):
-            return plain
-        try:
-            tuned = TunedMuon(plain, kernels, graphs)
-        except Exception as error:
-            self.note(f"Muon goes without its graph and kernels: {brief(error)}.")
-            return plain
-        self.kernels |= {"muon": {"used": tuned.fused}} if kernels else {}
-        return tuned
-
-    def stand_in(self, call: Call) -> Any:
-        if self.paths and self.frozen and (name := self.frozen.changed()):
+    def forward(self, images: Tensor) -> Tensor:
+        if self.frozen and (name := self.frozen.changed()):
             self.note(f"This run goes without graphs and kernels from here: {name} changed.")
-            self.paths = {}
-        if self.paths and call.learning and call not in self.paths:
+            self.frozen, self.paths = None, {}
+        if self.frozen:  # its lists spare a walk through the net
+            call = Call.of(self.frozen.layers, self.frozen.weights, images)
+        else:
+            call = Call.of(self.net.modules(), self.net.parameters(), images)
+        if not any(call.learning):
+            return self.net(images)
+        self.passes[call] += 1
+        if self.paths and call not in self.paths:
             self.note("Steps unlike any in the warm-up go without graphs and kernels.")
-        return self.paths.get(call, self.net)
+        path = self.paths.get(call) or NetPath(self.net)
+        self.used.update(path.stages)
+        return path.net(images)
 
-    @property
-    def graphed(self) -> bool:
-        return any(isinstance(path, GraphedNet) for path in self.paths.values())
-
-
-def _noise_like(data: Any) -> Any:
-    noise = {}
-    for split in ("train", "test"):
-        images, labels = getattr(data, f"{split}_images"), getattr(data, f"{split}_labels")
-        noise[f"{split}_images"] = torch.randint_like(images, 256)
-        noise[f"{split}_labels"] = torch.randint_like(labels, len(data.classes))
-    return data._replace(**noise)
-
-
-class Tuned(Mixin):
-    by_inductor = False  # whether `torch.compile` takes the kernels' place
-    heard: list[tuple[Call, list[bool]]] | None = None  # in a rehearsal: each call and its passes
-
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        h, able = KEYS | self.h, self.device.type in DEVICES
-        stages = {"graphs": able and h["graphs"], "compiling": self.by_inductor}
-        stages["kernels"] = able and h["fused"] and h["channels_last"] and not self.by_inductor
-        self.tuning = Tuning(self.net, self.dtype, [name for name, on in stages.items() if on])
-
-    def forward(self, net: Any, images: Tensor) -> Tensor:
-        if net is not self.tuning.net:
-            return super().forward(net, images)
-        call = Call.of(net, images)
-        logits = super().forward(self.tuning.stand_in(call), images)
-        if self.heard is not None:
-            self.heard.append((call, passes := []))
-            if logits.requires_grad:  # a backward pass has grad on only for second derivatives
-                logits.register_hook(lambda _: passes.append(torch.is_grad_enabled()))
-        return logits
-
-    def warm_up(self) -> None:
-        """A throwaway run on noise loads every kernel, and shows how the loop calls the net."""
-        torch.backends.cudnn.benchmark = True
-        rehearsal = type(self)(_noise_like(self.data), self.h, self.dtype)
-        heard: list[tuple[Call, list[bool]]] = []
-        rehearsal.heard = heard
-        rehearsal.start(0)
-        for rehearsal.step in sorted({0, *(steps[-1] for steps in phases_of(self))}):
-            next(rehearsal.epoch())
-        if self.device.type in DEVICES:
-            rehearsal.accuracy(self.h["tta"])
-        del rehearsal
-        gc.collect()  # an old graph that is collected during a capture spoils it
-        if self.device.type == "cuda":  # after cuDNN's trials, and before the graphs take memory
-            torch.cuda.reset_peak_memory_stats(self.device)
-        with self.tuning.trying("graphs", "kernels", "compiling"):
-            if any(passes not in ([], [False]) for _, passes in heard):
-                raise ValueError("the loop differentiates the net twice")
-            if not any(call.learning for call, _ in heard):
-                raise ValueError("the loop does not give its net to `Run.forward`")
-        for call in dict(heard):
-            with call.again(self.net, self.device) as images:
-                self.tuning.prepare(call, images, super().forward)
-        # They are made again, since the caller's own code may keep hold of the last that it made.
-        self.optimizers = [self.tuning.optimizer(made) for made in self.make_optimizers()]
+    def facts(self) -> dict[str, Any]:
+        """For the record: the stages that really ran, in at least half of the net's passes."""
+        counts = self.used + Counter(graphs=sum(graph.replays for graph in self.graphs))
+        used = {stage for stage, count in counts.items() if 2 * count >= self.passes.total()}
+        used |= {"muon" for muon in self.muons if muon.steps_taken}
+        return {
+            "compiled": "compiling" in used,
+            "compile_seconds": self.compile_seconds,
+            "graphed": "graphs" in used,
+            "kernels": {name: {"used": name in used} for name in _KERNELS if name in self.asked},
+            "notes": self.notes,
+        }

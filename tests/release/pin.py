@@ -40,7 +40,7 @@ def store_everything():
     """Run each command that stores anything, in the current folder."""
     from lab import bench, collect, dynamics, gpu, prune, sweep
     from speedy_cifar.command import main
-    from speedy_cifar.recipes.numbers import RECIPES
+    from speedy_cifar.presets import RECIPES
 
     write_set("set.npz")
     dynamics.record_run([*WHERE, *SET, "ema_every=4"])

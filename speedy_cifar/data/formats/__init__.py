@@ -58,7 +58,7 @@ def read_formats(listed: Files, path: Path, request: Request) -> Found:
     files = {path_below(path, file) or file.name: opener for file, opener in listed.items()}
     if shards := _ending_in(".parquet", files):
         return parquet.read(shards, request, lone_file=path in listed)
-    tables = _ending_in((".csv", ".tsv"), files)
+    tables = _ending_in((".csv", ".tsv", ".txt"), files)
     if others := {name: opener for name, opener in files.items() if name not in tables}:
         found = Found(arrays=_arrays(others))
     else:

@@ -7,6 +7,7 @@ from pathlib import Path, PurePath
 from typing import IO, Any
 
 import numpy as np
+import torch
 
 from speedy_cifar.data.arrays import as_labels, make_data
 from speedy_cifar.data.listing import Files
@@ -52,6 +53,7 @@ def unpickle(file: IO[bytes]) -> dict[str, Any]:
     return {os.fsdecode(k): v for k, v in SafeUnpickler(file, encoding="bytes").load().items()}
 
 
+CLASSES = "airplane automobile bird cat deer dog frog horse ship truck".split()
 BATCHES = [*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"]
 CIFARS = [  # classes, files with the test set last, and the file of class names
     (10, [f"{batch}.bin" for batch in BATCHES], "batches.meta.txt"),
@@ -62,7 +64,7 @@ CIFARS = [  # classes, files with the test set last, and the file of class names
 
 
 def _is_the_scripts(folder: PurePath, parts: list[str]) -> bool:
-    """main.py reads CIFAR-10 from a folder: the binary version, or the official pickles."""
+    """A script reads CIFAR-10 from a folder: the binary version, or the official pickles."""
     if len(parts) != len(BATCHES) or not Path(folder).is_dir():
         return False
     datasets = import_module("torchvision.datasets")
@@ -70,14 +72,33 @@ def _is_the_scripts(folder: PurePath, parts: list[str]) -> bool:
     return parts[0].endswith(".bin") or datasets.utils.check_integrity(folder / name, md5)
 
 
+def from_script(loaded: Any, request: Request) -> Data:
+    """What a script's `load_cifar10` gave, as bytes again, by which images are known."""
+    mean, std = (part.cpu() for part in loaded.scale or torch.tensor([0.0, 1.0]))
+    arrays = []
+    for images, labels in (loaded[:2], loaded[2:4]):
+        pixels = images.cpu().mul(std).add_(mean)
+        as_bytes = pixels.add(0.5).clamp_(0, 255).byte()
+        if pixels.sub_(as_bytes).abs_().max() > 0.01:
+            problem = "the images of load_cifar10 are not bytes that its `scale` has scaled"
+            raise BadInput(f"{problem}; make that edit in `batches`, or in the net")
+        arrays += [as_bytes, labels]
+    classes = CLASSES if loaded.classes == 10 else [str(i) for i in range(loaded.classes)]
+    data = make_data(*arrays, classes=classes, name="CIFAR-10", request=request)
+    own_std, own_mean = torch.std_mean(loaded.train_images, (0, 2, 3))
+    is_usual = max(own_mean.abs().max(), (own_std - 1).abs().max()) < 1e-4
+    scale = (
+        None if is_usual else [part.flatten().expand_as(own_std).tolist() for part in (mean, std)]
+    )
+    return data.noting(labels_from="its batches' labels", in_order=True, scale=scale)
+
+
 def _by_the_script(folder: PurePath, request: Request) -> Data:
     """So that an edit of `load_cifar10` counts under every flag."""
     try:
-        loaded = script_of(request.script).load_cifar10(folder)
+        return from_script(script_of(request.script).load_cifar10(folder), request)
     except ValueError as error:
         raise BadInput(str(error)) from error
-    data = make_data(*loaded[:4], classes=loaded.classes, name="CIFAR-10", request=request)
-    return data.noting(labels_from="its batches' labels", in_order=True)
 
 
 def read_cifar(files: Files, folder: PurePath, layout: Any, request: Request) -> Data:
@@ -113,7 +134,7 @@ def read_cifar(files: Files, folder: PurePath, layout: Any, request: Request) ->
     whole = [len(part) == length for part, length in zip(labels, full[-len(parts) :], strict=True)]
     if any(whole) and not all(whole):  # a cut can fall between two records
         raise BadInput(f"{folder / parts[whole.index(False)]} has the wrong length; replace it")
-    classes = script_of().CLASSES if count == 10 else [str(i) for i in range(count)]
+    classes = CLASSES if count == 10 else [str(i) for i in range(count)]
     if folder / meta in files:
         with blame(folder / meta), files[folder / meta]() as file:
             names = file.read().split() if "txt" in meta else unpickle(file)[f"{fine}label_names"]

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from speedy_cifar.data.arrays import rescaled
 from speedy_cifar.data.formats.found import Array, Found, Row
-from speedy_cifar.data.pictures import is_deep, pixels_of
+from speedy_cifar.data.pictures import UNRESIZED, is_deep, pixels_of
 from speedy_cifar.data.sets import MAX_IMAGES, Size, check_room, ram
+from speedy_cifar.data.splits import pixel_hashes
 from speedy_cifar.messages import BadInput, Refusal
 
 
@@ -58,8 +60,9 @@ def _kept(picture: Image.Image, size: Size) -> Image.Image:
     """Each item is read once, so a copy of its picture waits in memory, at `size` if given."""
     if size and not is_deep(picture):
         channels = 1 if Image.getmodebase(picture.mode) == "L" else 3
-        pixels = pixels_of(picture, (channels, *size), ()).permute(1, 2, 0).squeeze(2)
-        picture = Image.fromarray(pixels.numpy())
+        pixels = pixels_of(picture, channels, ())
+        picture = Image.fromarray(rescaled(pixels, size)[0].permute(1, 2, 0).squeeze(2).numpy())
+        picture.info[UNRESIZED] = pixel_hashes(pixels)[0]
     return ImageOps.exif_transpose(picture)
 
 

@@ -28,7 +28,7 @@ def read(name: str, opener: Opener, ten_is_zero: bool | None = None) -> dict[str
     def axes(shape: tuple[int, ...]) -> tuple[int, ...]:
         """The axis that is as long as the labels goes first. MATLAB's habit is to put it last."""
         order = tuple(range(len(shape)))
-        last = shape[-1] in counts if len(shape) > 2 else shape[0] == 1
+        last = shape[-1] in counts and (len(shape) > 2 or shape[0] not in counts)
         return order[-1:] + order[:-1] if last else order
 
     def load(key: str) -> Any:

@@ -1,69 +1,101 @@
-"""A .csv with an image in each row: a column for each pixel, or as in FER-2013 one for them all."""
+"""A table with an image in each row: a column for each pixel, or one for all (FER-2013)."""
 
-import io
-import math
+import csv
+import operator
 import re
 import statistics
 from collections import Counter, defaultdict
-from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from speedy_cifar.data.arrays import square_shape
 from speedy_cifar.data.formats.found import Array, Found, Opener, naming
-from speedy_cifar.data.sets import Request
+from speedy_cifar.data.sets import SMALLEST, Request
 from speedy_cifar.data.tables.columns import (
+    MISSING,
     UNUSED,
     Column,
     candidates,
     chosen,
     is_number,
     no_such_column,
-    refuse_odd_labels,
     splits_of,
     the_one,
+    tidied,
 )
-from speedy_cifar.data.tables.sheet import text_of
+from speedy_cifar.data.tables.sheet import clean, text_of
 from speedy_cifar.messages import Refusal
 
-_FEWEST = 81  # pixels in the smallest image
+_FEWEST = SMALLEST**2  # pixels in an image
+_MOST = 1_000_000  # cells in a row
 _LARGEST = 2**31  # bytes
+_IS_LONG = re.compile(rf"(\D*+\d++){{{_FEWEST}}}")  # it has that many numbers
 
 
-def _parsed(opener: Opener) -> tuple[Any, bool] | None:
-    """The table, and whether it has headings. None if its rows are too short to be images."""
-    lines = text_of(opener, _LARGEST).splitlines()
-    long = (i for i, line in enumerate(lines) if len(re.findall(r"\d+", line)) >= _FEWEST)
-    if (start := next(long, None)) is None:
-        return None
-    delimiter = max("\t;,|", key=lines[start].count)
-    if start and len(lines[start].split(delimiter)) < _FEWEST:  # FER-2013's headings are short
-        start -= 1
-    cells = [cell.strip(' "') for cell in lines[start].split(delimiter)]
-    numbers = [cell for cell in cells if is_number(cell)]
-    counting = numbers[-_FEWEST:] == [*map(str, range(len(numbers)))][-_FEWEST:]  # pandas' own
-    headed = len(numbers) < len(cells) / 2 or counting
-    names = cells if headed else [str(place + 1) for place in range(len(cells))]
-    rows = [line for line in lines[start + headed :] if line.strip(f"{delimiter} ")]
-    csv = import_module("pyarrow.csv")
-    read = csv.ReadOptions(column_names=names, block_size=2**24)
-    content = io.BytesIO("\n".join([*rows, ""]).encode())
-    return csv.read_csv(content, read, csv.ParseOptions(delimiter=delimiter)), headed
+class _Table:
+    """Its rows stay lines of text until each is wanted, so that memory follows the cells."""
+
+    def __init__(self, lines: list[str], start: int) -> None:
+        first = lines[start]
+        many = (mark for mark in "\t;|," if first.count(mark) >= _FEWEST - 1)
+        few = (mark for mark in "\t;|," if mark in lines[-1])  # a comma may also be a decimal one
+        self.delimiter = next(many, None) or next(few, " ")
+        if max(line.count(self.delimiter) for line in lines[start:]) > _MOST:
+            raise Refusal(f"a row has over {_MOST:,} cells; save the images as an .npz")
+        if start and first.count(self.delimiter) < _FEWEST - 1:  # FER-2013's headings are short
+            start -= 1
+        cells = [*map(clean, self.cells(lines[start].removeprefix("#")))]  # NumPy writes a #
+        numbers = {cell for cell in cells if is_number(cell)}
+        counting = len(numbers) >= max(_FEWEST, len(cells) - 3)  # as pandas' own headings do
+        counting &= numbers in ({*map(str, range(i, i + len(numbers)))} for i in (0, 1))
+        self.headed = sum(map(is_number, cells)) < len(cells) / 2 or counting
+        numbered = list(enumerate(lines, 1))[start + self.headed :]
+        self.rows = {n: line for n, line in numbered if line.strip(f"{self.delimiter} ")}
+        if not self.rows:
+            raise Refusal("it has headings, but no rows; add some")
+        self.first_row = self.cells(next(iter(self.rows.values())))
+        self.headings = cells if self.headed else [str(i + 1) for i in range(len(cells))]
+        if len(self.first_row) == len(cells) + 1:  # R gives its row names no heading
+            self.headings.insert(0, "")
+
+    def cells(self, line: str) -> list[str]:
+        line = " ".join(line.split()) if self.delimiter == " " else line
+        if '"' not in line:  # this is several times faster
+            return line.split(self.delimiter)
+        return next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True))
+
+    def read(self, places: list[int], pixels: list[int] | None = None) -> tuple[list[Column], Any]:
+        """The columns at these places, and the numbers (N, values) in those of the `pixels`."""
+        texts, values = [], []
+        for number, line in self.rows.items():
+            if len(cells := self.cells(line)) != len(self.headings):
+                problem = f"line {number} has {len(cells):,} cells, not {len(self.headings):,}"
+                raise Refusal(f"{problem}; mend or remove it")
+            texts.append([_label(cells[place]) for place in places])
+            if pixels:
+                text = " ".join(operator.itemgetter(*pixels, 0)(cells)[:-1]).replace(",", ".")
+                try:
+                    values.append(np.array(text.split(), np.float32))
+                    whole = len(values[-1]) == (len(pixels) if pixels[1:] else len(values[0]))
+                except ValueError:
+                    whole = False
+                if not whole:
+                    raise Refusal(f"a pixel on line {number} is missing or no number; mend it")
+        by_place = zip(places, zip(*texts, strict=True), strict=True)
+        return [Column(self.headings[p], p + 1, cells) for p, cells in by_place], np.array(values)
 
 
-def _channels(count: int) -> int | None:
-    """Of a square image with so many values."""
-    return next((c for c in (1, 3) if c * math.isqrt(count // c) ** 2 == count >= _FEWEST), None)
+def _label(cell: str) -> str:
+    """np.savetxt writes 3 as 3.000000000000000000e+00."""
+    cell = clean(cell)
+    if re.fullmatch(r"-?\d[.,]\d+e[-+]\d+", cell):
+        return f"{float(cell.replace(',', '.')):.15g}"
+    return "" if cell.lower() in MISSING else cell
 
 
-def _column(table: Any, place: int) -> Column:
-    values = ["" if v is None else str(v).strip() for v in table.column(place).to_pylist()]
-    return Column(table.column_names[place], place + 1, values)
-
-
-def _label_place(table: Any, wanted: str | None) -> int:
-    """With no headings it is first or last; at the other end is a corner, often always black."""
-    ends = [_column(table, 0), _column(table, table.num_columns - 1)]
+def _label_place(ends: list[Column], wanted: str | None) -> int:
+    """With no heading it is first or last; at the other end is a corner, often always black."""
     if wanted and not chosen(ends, wanted):
         raise no_such_column(wanted, ends)
     if wanted:
@@ -73,89 +105,73 @@ def _label_place(table: Any, wanted: str | None) -> int:
         commonest = Counter(column.values).most_common(1)[0][1]
         if column.is_text:
             return True
-        no_gaps = max(map(float, column.distinct)) <= 2 * len(column.distinct)
-        return no_gaps and commonest < 0.95 * len(column.values) and len(column.distinct) < 128
+        numbers = [float(value.replace(",", ".")) for value in column.distinct]
+        no_gaps = all(n % 1 == 0 and n <= 2 * len(numbers) for n in numbers)
+        return no_gaps and commonest < 0.95 * len(column.values) and len(numbers) < 128
 
     return the_one([*filter(like_labels, ends)] or ends).number - 1
 
 
-def _pixels(table: Any, headed: bool, wanted: str | None) -> tuple[Any, list[Column]]:
-    """(N, pixels), and the other columns."""
-    places = list(range(table.num_columns))
-    if table.num_columns < _FEWEST:
-        places = [max(places, key=lambda place: len(str(table.column(place)[0])))]
-        cells = table.column(places[0]).to_pylist()
-        pixels = np.stack([np.array(cell.split(), np.float32) for cell in cells])
-    else:
-        if headed:
-            names = table.column_names
-            forms = [re.sub(r"\d+", "0", name) for name in names]
-            usual = statistics.mode(forms)
-            places = [place for place in places if forms[place] == usual]
-            if usual.count("0") == 1:  # sorted as text, pixel10 would come before pixel2
-                places.sort(key=lambda place: int(re.sub(r"\D", "", names[place])))
-        if not _channels(len(places)) and len(places) == table.num_columns:
-            places.remove(_label_place(table, wanted))
-        pixels = np.stack([table.column(p).to_numpy().astype(np.float32) for p in places], 1)
-    others = sorted(set(range(table.num_columns)) - set(places))
-    return pixels, [_column(table, place) for place in others]
-
-
-def _in_planes(pixels: Any) -> bool:
-    """Whether all the reds come first. The right order gives the smoother images."""
-    side = math.isqrt(pixels.shape[1] // 3)
-    planes = pixels[:100].reshape(-1, 3, side, side)
-    mixed = pixels[:100].reshape(-1, side, side, 3).transpose(0, 3, 1, 2)
-
-    def roughness(images: Any) -> float:
-        return sum(float(np.abs(np.diff(images, axis=axis)).mean()) for axis in (2, 3))
-
-    return roughness(planes) < roughness(mixed)
-
-
-def _images(pixels: Any, planar: bool) -> Any:
-    if not (channels := _channels(pixels.shape[1])):
-        problem = f"rows of {pixels.shape[1]:,} pixels are no square image"
-        raise Refusal(f"{problem}; save the images in their shape, as an .npz")
-    side = math.isqrt(pixels.shape[1] // channels)
-    return pixels.reshape(-1, *((channels, side, side) if planar else (side, side, channels)))
+def _pixel_places(table: _Table, wanted: str | None) -> list[int]:
+    places = list(range(len(table.headings)))
+    if len(places) < _FEWEST:
+        return [max(places, key=lambda place: len(table.first_row[place]))]
+    forms = [re.sub(r"\d+", "0", heading) for heading in table.headings]
+    usual = statistics.mode(forms)
+    places = [place for place in places if forms[place] == usual]
+    if len(forms) - len(places) >= _FEWEST:
+        raise Refusal("its pixels' headings are of several forms; call them p1, p2 and so on")
+    # Sorted as text, p10 comes before p2, and 1x10 before 1x2.
+    numbers = {p: [*map(int, re.findall(r"\d+", table.headings[p]))] for p in places}
+    if places != sorted(places, key=lambda place: numbers[place][::-1]):
+        places.sort(key=numbers.__getitem__)
+    if not square_shape(len(places)):
+        first, second, last = table.read([*places[:2], places[-1]])[0]
+        if first.counts_rows:
+            first, places = second, places[1:]
+        if not square_shape(len(places)) and square_shape(len(places) - 1):
+            places.remove(_label_place([first, last], wanted))
+    return places
 
 
 def _held(array: Any) -> Array:
     return Array(array.shape, array.itemsize, lambda: array)
 
 
-def _label_arrays(labels: dict[str, list[str]]) -> dict[str, Array]:
+def _label_arrays(labels: dict[str, list[str]], wanted: str | None) -> dict[str, Array]:
     """They are numbers only if those of every split are, or the splits would not agree."""
-    numbers = all(is_number(label) for split in labels.values() for label in set(split))
-    return {name: _held(np.array(labels[name], float if numbers else str)) for name in labels}
+    rows = {(name, row): label for name in labels for row, label in enumerate(labels[name])}
+    rows = tidied(rows, wanted)
+    kind = float if all(map(is_number, set(rows.values()))) else str
+    arrays = {name: [rows[name, row] for row in range(len(labels[name]))] for name in labels}
+    return {name: _held(np.array(values, kind)) for name, values in arrays.items()}
 
 
 def read(files: dict[str, Opener], request: Request, lone_file: bool) -> Found:
     arrays: dict[str, Array] = {}
     labels: dict[str, list[str]] = {}
-    notes, source, planar = [], "", None
+    notes, source, wanted = [], "", request.labels
     for name, opener in files.items():
         with naming(name):
-            if not (parsed := _parsed(opener)):
+            lines = text_of(opener, _LARGEST).rstrip().splitlines()
+            long = (i for i, line in enumerate(lines) if _IS_LONG.match(line))
+            if (start := next(long, None)) is None:
                 continue
-            pixels, columns = _pixels(*parsed, request.labels)
-            kinds, columns, remarks = splits_of(columns, request.labels)
+            table = _Table(lines, start)
+            places = _pixel_places(table, wanted)
+            columns, images = table.read(sorted({*range(len(table.headings))} - {*places}), places)
+            if not square_shape(images.shape[1]):
+                problem = f"rows of {images.shape[1]:,} pixels are no square image"
+                raise Refusal(f"{problem}; save the images in their shape, as an .npz")
+            kinds, columns, remarks = splits_of(columns, wanted)
             notes += [f"{name}: {remark}." for remark in remarks]
-            if planar is None and _channels(pixels.shape[1]) == 3:
-                planar = _in_planes(pixels)
-                order = "colour by colour" if planar else "pixel by pixel"
-                notes.append(f"{name} is read {order}, which gives the smoother images.")
-            images = _images(pixels, bool(planar))
             columns = [column for column in columns if column.word not in ("id", "imageid")]
-            wanted = request.labels
-            found = chosen(columns, wanted) if wanted else candidates(columns)
-            if not found:
+            if not (found := chosen(columns, wanted) if wanted else candidates(columns)):
+                if wanted and lone_file:
+                    raise no_such_column(wanted, columns)
                 notes.append(f"{name} has no column of labels, and is not used.")
                 continue
             column = the_one(found)
-            if not wanted:
-                refuse_odd_labels([*filter(None, column.values)])
         source = source or f"the column {column.heading!r} of {name}"
         rows_of = defaultdict(list)
         own = "train" if lone_file else ""  # a lone file is the whole set, by any name
@@ -167,4 +183,4 @@ def read(files: dict[str, Opener], request: Request, lone_file: bool) -> Found:
         for kind, rows in rows_of.items():
             arrays[f"{name}/{kind}/x"] = _held(images[rows])
             labels[f"{name}/{kind}/y"] = [column.values[row] for row in rows]
-    return Found(arrays=arrays | _label_arrays(labels), notes=notes, source=source)
+    return Found(arrays=arrays | _label_arrays(labels, wanted), notes=notes, source=source)

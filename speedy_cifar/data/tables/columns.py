@@ -4,7 +4,7 @@ import itertools
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from speedy_cifar.data.split_names import split_of
@@ -19,6 +19,7 @@ LABELS = [*_PLAIN[:6], "category", *_PLAIN[6:], "categoryid", "y", *_TOPICS[2:]]
 _SPLITS = ["split", "set", "dataset", "subset", "partition", "usage"]
 _COUNTERS = ["", "unnamed", "index", "no", "row"]  # a spreadsheet's or pandas' own numbering
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
 UNUSED = "unused"  # the split of a row whose own is none that we know
 
 
@@ -200,13 +201,37 @@ def refuse_captions(source: str, values: Sequence[Any]) -> None:
         raise Refusal(f"{problem}, as captions or ids would; {way_out}")
 
 
-def refuse_odd_labels(values: Collection[str]) -> None:
+def _refuse_odd_labels(values: Collection[str]) -> None:
     """A few labels among whole numbers that are something else, as #DIV/0! is, may be damage."""
     counts = Counter(values)
     odd = [label for label in counts if not re.fullmatch("-?[0-9]+", whole(label))]
     if odd and sum(map(counts.__getitem__, odd)) <= len(values) / 10:
         problem = f"the label {odd[0]!r} stands among numbers"
         raise Refusal(f"{problem}; correct it, or insist by naming its column with --labels")
+
+
+def _spelt_alike(labels: set[str], key: Callable[[str], str]) -> tuple[str, str] | None:
+    seen: dict[str, str] = {}
+    pairs = ((seen.setdefault(key(label), label), label) for label in sorted(labels))
+    return next(((first, second) for first, second in pairs if first != second), None)
+
+
+def tidied(labels: dict[Any, str], wanted: str | None) -> dict[Any, str]:
+    """A label's text is kept whole. Only a column of whole numbers loses a float's `.0`."""
+    if all(re.fullmatch(r"[-+]?\d+([.,]0+)?", label) for label in set(labels.values())):
+        labels = {file: re.sub(r"^\+|[.,]0+$", "", label) for file, label in labels.items()}
+    words = {label for label in labels.values() if len(label) > 1}  # a and A are two letters
+    if pair := _spelt_alike(words, str.casefold):
+        raise Refusal("the labels {!r} and {!r} differ only by case; use one".format(*pair))
+    if wanted:
+        return labels
+    _refuse_odd_labels(labels.values())
+    if pair := _spelt_alike(set(labels.values()), lambda label: whole(" ".join(label.split()))):
+        problem = "the labels {!r} and {!r} may be one class".format(*pair)
+        raise Refusal(
+            f"{problem}; spell them alike, or insist by naming their column with --labels"
+        )
+    return labels
 
 
 def no_such_column(name: str, columns: list[Column]) -> Refusal:

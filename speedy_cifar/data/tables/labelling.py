@@ -1,28 +1,28 @@
 """What the tables beside some pictures say of their labels and splits, as Kaggle's sets have it."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import NamedTuple
 
 from speedy_cifar.data.formats.found import Opener, naming
 from speedy_cifar.data.split_names import split_of
 from speedy_cifar.data.tables.columns import (
+    MISSING,
     Column,
     candidates,
     chosen,
     is_of_splits,
     no_such_column,
     refuse_captions,
-    refuse_odd_labels,
     splits_of,
     the_one,
+    tidied,
 )
-from speedy_cifar.data.tables.names import Pictures, whole
+from speedy_cifar.data.tables.names import Pictures, folded, whole
 from speedy_cifar.data.tables.sheet import read_sheet
 from speedy_cifar.messages import Refusal
 
-_MISSING = {"", "-", "na", "n/a", "#n/a", "nan", "null"}
 _NO_LABELS = re.compile("(?i)submission|readme|licen[cs]e|boxes")  # though they may name pictures
 _GUESSES = re.compile(r"(?i)(\b|_)(predict|preds?(\b|_)|submit)")
 OF_LABELS = re.compile("(?i)label|class|truth")
@@ -99,7 +99,7 @@ def _labels(tables: list[_Table], notes: list[str]) -> dict[PurePath, str]:
         left = []
         rows = zip(table.numbers, table.files, table.candidates[0].values, strict=True)
         for number, file, label in rows:
-            if file is None or label.lower() in _MISSING:
+            if file is None or label.lower() in MISSING:
                 left.append(number)
             elif whole(earlier := labels.setdefault(file, label)) == whole(label):
                 sources.setdefault(file, table.name)
@@ -110,30 +110,6 @@ def _labels(tables: list[_Table], notes: list[str]) -> dict[PurePath, str]:
         if left:
             problem = f"{len(left):,} lines lack an image or label, as line {left[0]}"
             notes.append(f"{table.name}: {problem}.")
-    return labels
-
-
-def _spelt_alike(labels: set[str], key: Callable[[str], str]) -> tuple[str, str] | None:
-    seen: dict[str, str] = {}
-    pairs = ((seen.setdefault(key(label), label), label) for label in sorted(labels))
-    return next(((first, second) for first, second in pairs if first != second), None)
-
-
-def _tidied(labels: dict[PurePath, str], wanted: str | None) -> dict[PurePath, str]:
-    """A label's text is kept whole. Only a column of whole numbers loses a float's `.0`."""
-    if all(re.fullmatch(r"[-+]?\d+([.,]0+)?", label) for label in set(labels.values())):
-        labels = {file: re.sub(r"^\+|[.,]0+$", "", label) for file, label in labels.items()}
-    words = {label for label in labels.values() if len(label) > 1}  # a and A are two letters
-    if pair := _spelt_alike(words, str.casefold):
-        raise Refusal("the labels {!r} and {!r} differ only by case; use one".format(*pair))
-    if wanted:
-        return labels
-    refuse_odd_labels(labels.values())
-    if pair := _spelt_alike(set(labels.values()), lambda label: whole(" ".join(label.split()))):
-        problem = "the labels {!r} and {!r} may be one class".format(*pair)
-        raise Refusal(
-            f"{problem}; spell them alike, or insist by naming their column with --labels"
-        )
     return labels
 
 
@@ -196,7 +172,11 @@ def _gathered(
     used = [table for table in tables if table.candidates]
     if wanted and tables and not used:
         raise no_such_column(wanted, [c for table in tables for c in table.columns])
-    used = _surest(used)
+    used = used if wanted else _surest(used)
+    forms = {folded(table.candidates[0].heading): table for table in used}
+    if wanted and len(forms) > 1 and not all(any(table.splits) for table in forms.values()):
+        a, b, *_ = (f"{t.candidates[0].heading!r} of {t.name}" for t in forms.values())
+        raise Refusal(f"--labels {wanted} means both the column {a} and {b}; move one table away")
     headed = any(table.rank or OF_LABELS.search(table.name) for table in used)
     column = used[0].candidates[0].heading if used else ""
     names = ", ".join(table.name for table in used[:3]) + ", ..." * (len(used) > 3)
@@ -206,7 +186,7 @@ def _gathered(
         for table in used:
             with naming(table.name):
                 the_one(table.candidates)
-        labels = _tidied(_labels(used, notes), wanted)
+        labels = tidied(_labels(used, notes), wanted)
         if not (wanted or pictures.classed or any(table.rank for table in used)):
             refuse_captions(source, list(labels.values()))
     except Refusal as error:

@@ -44,7 +44,7 @@ def text_of(opener: Opener, largest: int = LARGEST) -> str:
     return str(readings.best() or "")
 
 
-def _clean(cell: str) -> str:
+def clean(cell: str) -> str:
     cell = unicodedata.normalize("NFC", cell.strip().strip("\0\u200b\ufeff").strip())
     quoted = re.fullmatch(r"'(.*)'|'([\d.]+)", cell)  # a spreadsheet marks 007 as text so
     return quoted[1] or quoted[2] or "" if quoted else cell
@@ -68,7 +68,7 @@ def _delimiter(sample: list[str], pictures: Pictures) -> str | None:
     """That which leaves the most names of pictures in a column."""
 
     def merit(delimiter: str) -> int:
-        rows = [[*map(_clean, row.split(delimiter))] for row in sample if delimiter in row]
+        rows = [[*map(clean, row.split(delimiter))] for row in sample if delimiter in row]
         return max(_matches(rows, pictures).values(), default=0)
 
     best = max("\t;,| ", key=merit)
@@ -77,7 +77,7 @@ def _delimiter(sample: list[str], pictures: Pictures) -> str | None:
 
 def _is_list(sample: list[str], pictures: Pictures) -> bool:
     """A path on each line, whatever spaces and commas it has."""
-    paths = [folded(_clean(row)).replace("\\", "/").lstrip("./") for row in sample]
+    paths = [folded(clean(row)).replace("\\", "/").lstrip("./") for row in sample]
     found = [(path, pictures.named(path)[:1]) for path in paths if path]
     whole = sum(path in folded(file.as_posix()) for path, files in found for file in files)
     return whole > len(found) / 2
@@ -90,13 +90,13 @@ def _lines(rows: list[str], delimiter: str, pictures: Pictures) -> Iterator[_Lin
     def is_a_row(row: str) -> bool:
         cells = row.replace('"', "").split(delimiter)
         as_long = len(cells) > rows[start].partition('"')[0].count(delimiter)
-        return len(cells) > 1 and as_long and any(pictures.named(_clean(cell)) for cell in cells)
+        return len(cells) > 1 and as_long and any(pictures.named(clean(cell)) for cell in cells)
 
     try:
         for cells in reader:
             if any(map(is_a_row, rows[start + 1 : reader.line_num])):
                 raise csv.Error
-            if any(cells := [*map(_clean, cells)]):
+            if any(cells := [*map(clean, cells)]):
                 yield start + 1, cells
             start = reader.line_num
     except csv.Error:  # also when such a cell outgrows the reader's limit
@@ -142,7 +142,7 @@ def _json_lines(rows: list[str]) -> list[_Line]:
     for number, item in objects.items():
         values = map(item.get, keys)
         lines.append(
-            (number, [_clean(str(v)) if isinstance(v, str | int | float) else "" for v in values])
+            (number, [clean(str(v)) if isinstance(v, str | int | float) else "" for v in values])
         )
     return lines
 
@@ -235,7 +235,7 @@ def read_sheet(path: PurePath, opener: Opener, pictures: Pictures, lists: bool) 
     if delimiter:
         lines = list(_lines(rows, delimiter, pictures))
         return _as_sheet(_phrases(lines, pictures) if delimiter == " " else lines, pictures)
-    names = [_clean(row).strip('"') for row in rows if row.strip()]
+    names = [clean(row).strip('"') for row in rows if row.strip()]
     if lists and len(set(names)) == len(names):  # labels in the images' order would repeat
         return _as_sheet([(number, [name]) for number, name in enumerate(names, 1)], pictures)
     return None

@@ -15,7 +15,7 @@ from PIL import Image
 
 import speedy_cifar as sc
 from speedy_cifar.command import main
-from tests.datasets import arrays, write_parquet
+from tests.datasets import arrays, write_folders, write_parquet
 from tests.helpers import FLAGS, one_line
 
 PETS = ["cat", "dog"] * 6
@@ -462,3 +462,18 @@ def test_a_folder_inside_an_archive_that_is_offered_can_be_given(tmp_path):
     offered = re.search(r"--data (\S+)", refusal(archive))[1]
     assert sc.load_data(offered).classes == ["x", "y"]
     assert "no such folder" in refusal(f"{archive}/absent")
+
+
+def test_classes_may_be_called_what_a_repositorys_folders_are(tmp_path):
+    names = ["documents", "notebooks", "pens"]
+    write_folders(tmp_path, *arrays(30, (9, 9), 3), names)
+    assert sc.load_data(tmp_path).classes == names
+
+
+@pytest.mark.parametrize("form", ["folders", "npz", "cifar", "demo"])
+def test_labels_is_never_ignored(tmp_path, like_cifar, form):
+    x, y = arrays(30, (9, 9), 3)
+    np.savez(tmp_path / "set.npz", x=x, y=y)
+    paths = {"folders": write_folders(tmp_path / "set", x, y), "npz": tmp_path / "set.npz"}
+    with pytest.raises(sc.BadInput, match="labels"):
+        sc.load_data((paths | {"cifar": like_cifar, "demo": "demo"})[form], labels="breed")

@@ -19,6 +19,7 @@ from speedy_cifar.data.tables.labelling import OF_LABELS, read_labels
 from speedy_cifar.messages import BadInput, Refusal, quietly, say
 
 _OF_A_PROJECT = re.compile("(?i)docs?|documentation|src|assets|notebooks")  # a repository's folders
+_OF_CODE = ".py .ipynb .rst .toml .js .c .cpp .m .R .sh".split()
 
 
 class _Reading(NamedTuple):
@@ -151,9 +152,10 @@ def _folders_or_table(
     pairs = [(classed[file], label) for file, label in table.labels.items() if file in classed]
     training = [file for file in table.labels if table.splits[file] == "train"]
     classes = set(classed.values())
-    differs = bool(pairs) and bool(table.doubt or request.labels or _disagree(pairs, classes))
+    differs = bool(pairs) and bool(table.doubt or _disagree(pairs, classes))
     has_more = sum(file not in classed for file in training) > len(classed)
-    if request.labels == "folders" or not (differs or has_more or (table.labels and not classed)):
+    is_wanted = table.labels and (request.labels or not classed)
+    if request.labels == "folders" or not (differs or has_more or is_wanted):
         return [_with_table(folders, table, path, request)]
 
     covered = {folder for folder, _ in pairs}
@@ -205,6 +207,14 @@ def _has_long_lines(opener: Any) -> bool:
     return any(len(re.findall(rb"\d+", line)) >= SMALLEST**2 for line in lines[:100])
 
 
+def _is_a_project(files: Files, folders: _Reading) -> bool:
+    """A name proves nothing, as notebooks can be photographed too. A repository also has code."""
+    named = any(map(_OF_A_PROJECT.fullmatch, set(folders.labels.values())))
+    depths = {label: len(file.parts) for file, label in folders.labels.items()}
+    has_code = any(file.suffix in _OF_CODE for file in files)
+    return named and (has_code or len(set(depths.values())) > 1)
+
+
 def readings_of(files: Files, pictures: Files, path: Path, request: Request) -> list[_Reading]:
     """All that remain once names, headings and --labels have had their say."""
     stems = {file.stem for file in pictures}  # a file named like a picture is only about that one
@@ -221,7 +231,7 @@ def readings_of(files: Files, pictures: Files, path: Path, request: Request) -> 
     if request.labels == "folders" or (table and table.labels and request.labels):
         return readings
     if not readings:
-        pixels = {f: tables[f] for f in tables if f.suffix.lower() in (".csv", ".tsv")}
+        pixels = {f: tables[f] for f in tables if f.suffix.lower() != ".jsonl"}
         if own := foreign or {f: pixels[f] for f in pixels if _has_long_lines(pixels[f])}:
             return [_Reading("its files", "", found=read_formats(own, path, request))]
     elif [reading.way for reading in readings] == [folders.way]:
@@ -232,6 +242,6 @@ def readings_of(files: Files, pictures: Files, path: Path, request: Request) -> 
             )
         if deeper and not readings[0].found:
             readings.append(_Reading(f"the folders in {deeper.name}", f"--data {deeper}"))
-        elif not readings[0].found and any(map(_OF_A_PROJECT.fullmatch, classes)):
+        elif not readings[0].found and _is_a_project(files, folders):
             readings.append(_Reading("a folder inside this project", "--data and that folder"))
     return readings

@@ -1,4 +1,4 @@
-"""A battery of runs: its outputs, and resuming it."""
+"""A series of runs: its outputs, and resuming it."""
 
 import argparse
 import contextlib
@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import re
+import statistics
 import time
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ from torch import nn
 
 from speedy_cifar.data.load import load_data
 from speedy_cifar.data.sets import Data
-from speedy_cifar.messages import BadInput, Diverged, Refusal, blame, say
-from speedy_cifar.recipes.suiting import plan
-from speedy_cifar.runs.checkpoints import Start, read_checkpoint, save_checkpoint, stored_levels
+from speedy_cifar.messages import BadInput, Diverged, Refusal, blame, escaped, say, show
+from speedy_cifar.presets import Hyp
+from speedy_cifar.runs.checkpoints import read_checkpoint, save_checkpoint, stored_levels
 from speedy_cifar.runs.device import choose_device
+from speedy_cifar.runs.plan import plan
 from speedy_cifar.runs.records import (
     append_result,
     digest,
@@ -27,7 +29,6 @@ from speedy_cifar.runs.records import (
     target,
 )
 from speedy_cifar.runs.train import train
-from speedy_cifar.scripts import Hyp
 
 
 def check_writable(option: str, path: Path) -> None:
@@ -73,7 +74,7 @@ def _check_outputs(args: argparse.Namespace, results: Path | None, seeds: range)
 
 def _resumed(args: argparse.Namespace, data: Data, overrides: Hyp, seeds: range) -> dict[int, Any]:
     """By seed, the runs that are not to be made again."""
-    h, images, _ = plan(data, args.recipe, overrides, args.script)
+    h, images, _ = plan(data, args.recipe, args.script, overrides)
     results, source_hash = args.out / "results.jsonl", args.script.source_hash
     precision = choose_device(args.device, args.precision, args.script)[1]
     done, others = {}, set()
@@ -84,7 +85,7 @@ def _resumed(args: argparse.Namespace, data: Data, overrides: Hyp, seeds: range)
                 others.add(run["seed"])
             elif digest(run["hyp"]) == digest(h):
                 done[run["seed"]] = run
-    print(f"Resuming: {len(done)} of {args.runs} runs are in {results} already.")
+    show(f"Resuming: {len(done)} of {args.runs} runs are in {results} already.")
     if others - done.keys():
         say(f"{results} also has runs of other code. They stay there, but do not count.")
     unsaved = [seed for seed in sorted(done) if args.save and not _holds(args, done[seed])]
@@ -112,7 +113,13 @@ def _save(path: Path, net: nn.Module, record: dict[str, Any]) -> None:
 
 
 def _keep(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> None:
-    """The result line and the checkpoint. If one cannot be written, the other still is."""
+    """The checkpoint comes first, so that an interruption leaves no seed done without its net."""
+    failure = None
+    try:
+        if args.save:
+            _save(_checkpoint_path(args, record["seed"]), net, record)
+    except Exception as error:  # if one of the two cannot be written, the other still is
+        failure = error
     try:
         if args.out:
             append_result(args.out / "results.jsonl", record)
@@ -120,17 +127,16 @@ def _keep(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> N
         print(result_line(record))
         problem = f"cannot write to {args.out} ({error.strerror})"
         raise OSError(f"{problem}; make room, and add the line above to its results") from error
-    finally:
-        if args.save:
-            _save(_checkpoint_path(args, record["seed"]), net, record)
+    if failure:
+        raise failure
 
 
-def battery(args: argparse.Namespace, overrides: Hyp) -> None:
+def run_series(args: argparse.Namespace, overrides: Hyp) -> None:
     """Train on each seed, and keep each result as soon as it exists."""
     seeds = range(args.seed, args.seed + args.runs)
     _check_outputs(args, args.out and args.out / "results.jsonl", seeds)
     started = time.perf_counter()
-    start = Start.of(args.start_from) if args.start_from else None
+    start = args.start_from
     size = args.image_size or (start.size if start else 0)  # a checkpoint brings its own
     levels = stored_levels(start.saved if start else None)
     data = load_data(args.data, size, levels, args.labels, args.script)
@@ -139,12 +145,15 @@ def battery(args: argparse.Namespace, overrides: Hyp) -> None:
     options["load_seconds"] = time.perf_counter() - started
     done = _resumed(args, data, overrides, seeds) if args.resume else {}
     for seed in (seed for seed in seeds if seed not in done):
-        net, done[seed] = train(data, args.recipe, seed=seed, **options, **overrides)
+        net, done[seed] = train(data, args.recipe, seed=seed, hyp=overrides, **options)
         options["load_seconds"] = 0
-        if args.script.names["__name__"] == "__main__":  # for a notebook or `python -i` to look at
-            args.script.names.update(net=net, record=done[seed])
+        if args.given.names["__name__"] == "__main__":  # for a notebook or `python -i` to look at
+            args.given.names.update(net=net, record=done[seed])
         if done[seed]["failed"] == "blew up":
             raise Diverged(f"seed {seed} blew up, so it is not kept; lower --lr and --bias-lr")
         _keep(args, net, done[seed])
     if args.runs > 1:
         print(summary([record["accuracy"] for record in done.values()], target(done[args.seed])))
+        for device in dict.fromkeys(record["device"] for record in done.values()):
+            seconds = [run["train_seconds"] for run in done.values() if run["device"] == device]
+            print(f"Mean {statistics.mean(seconds):.2f} s of training, on {escaped(device)}")

@@ -1,9 +1,10 @@
-"""A net's twin: the same layers and weights, with the kernels wherever `forward` asks for them.
+"""A net's trace: the same layers and weights, with the kernels wherever `forward` asks for them.
 
 torch.fx reads the layers off `forward` itself, so an edit is either matched or left as it is.
 """
 
 import operator
+from collections.abc import Collection
 from typing import Any
 
 import torch.nn.functional as F
@@ -11,7 +12,7 @@ from torch import fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from speedy_cifar.speed.block import block
-from speedy_cifar.speed.stem import stem
+from speedy_cifar.speed.stem import folded, stem
 
 
 class _NoConstants(TorchDispatchMode):
@@ -23,7 +24,7 @@ class _NoConstants(TorchDispatchMode):
 def traced(net: nn.Module) -> fx.GraphModule:
     """It holds for the modes that the layers are in now."""
     tracer = fx.Tracer()
-    tracer.proxy_buffer_attributes = True  # the filters are not whitened yet
+    tracer.proxy_buffer_attributes = True  # or they would be folded into constants
     with _NoConstants():
         graph = tracer.trace(net)
     return fx.GraphModule(net, graph)
@@ -67,13 +68,40 @@ def _fuse_block(graph: fx.Graph, norm: Any) -> None:
     _replace(graph, nodes, block, layer, x, shortcut, pool, activation.target is F.gelu)
 
 
-def fused(net: nn.Module) -> fx.GraphModule:
-    twin = traced(net)
-    for node in list(twin.graph.nodes):
-        if node.op == "call_module" and type(twin.get_submodule(node.target)) is nn.BatchNorm2d:
-            _fuse_block(twin.graph, node)
-        elif node.target is F.conv2d and len(node.args) <= 3 and not node.kwargs:
-            if _is_activation(gelu := _only_user(node), F.gelu):
-                _replace(twin.graph, [node, gelu], stem, *node.args)
-    twin.recompile()
-    return twin
+def _is_convolution(net: nn.Module, node: Any, side: int) -> bool:
+    """A plain one, without padding."""
+    if not (node and node.op == "call_module" and len(node.args) == 1):
+        return False
+    layer: Any = net.get_submodule(node.target)
+    if type(layer) is not nn.Conv2d:
+        return False
+    plain = layer.stride == layer.dilation == (1, 1) and layer.groups == 1
+    return plain and layer.kernel_size == (side, side) and layer.padding == (0, 0)
+
+
+def _fuse_stem(net: fx.GraphModule, whitening: Any) -> None:
+    """A 2x2 convolution and its GELU, with any 1x1 convolution between them."""
+    nodes = [whitening]
+    has_no_bias = net.get_submodule(whitening.target).bias is None
+    if has_no_bias and _is_convolution(net, projection := _only_user(whitening), side=1):
+        nodes.append(projection)
+    if not _is_activation(gelu := _only_user(nodes[-1]), F.gelu):
+        return
+    with net.graph.inserting_before(whitening):
+        filters, *more = (net.graph.get_attr(f"{node.target}.weight") for node in nodes)
+        filters = net.graph.call_function(folded, (filters, *more)) if more else filters
+        has_bias = net.get_submodule(nodes[-1].target).bias is not None
+        bias = net.graph.get_attr(f"{nodes[-1].target}.bias") if has_bias else None
+    _replace(net.graph, [*nodes, gelu], stem, whitening.args[0], filters, bias)
+
+
+def fused(net: nn.Module, families: Collection[str]) -> fx.GraphModule:
+    """With the kernels of these families: "groups", "stem" or both."""
+    trace = traced(net)
+    for node in [node for node in trace.graph.nodes if node.op == "call_module"]:
+        if "groups" in families and type(trace.get_submodule(node.target)) is nn.BatchNorm2d:
+            _fuse_block(trace.graph, node)
+        elif "stem" in families and _is_convolution(trace, node, side=2):
+            _fuse_stem(trace, node)
+    trace.recompile()
+    return trace

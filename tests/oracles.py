@@ -1,4 +1,4 @@
-"""Independent checks of single pieces, sharing no code with main.py or reference/."""
+"""Independent checks of single pieces, sharing no code with the scripts."""
 
 import numpy as np
 import pytest

@@ -217,6 +217,13 @@ def crop(images: Tensor, reach: int) -> Tensor:
     return crops[torch.arange(count, device=images.device), :, top, left]
 
 
+def mirror(images: Tensor, flipped: Tensor) -> Tensor:
+    """Read the columns of the `flipped` images backwards, which takes one pass over the pixels."""
+    columns = torch.arange(images.shape[3], device=images.device)
+    columns = torch.where(flipped.view(-1, 1, 1, 1), columns.flip(0), columns)  # (B, 1, 1, 32)
+    return images.gather(3, columns.expand_as(images))
+
+
 def cutmix(images: Tensor, targets: Tensor, side: int) -> tuple[Tensor, Tensor]:
     """Paste in a square from the batch's previous image, and mix the two labels by area."""
     count, _, height, width = images.shape
@@ -299,7 +306,7 @@ class batches:
             by_turns = h["alternate_mirror"]
             flipped = ~self.flipped[ids] if by_turns else torch.randint_like(ids, 2) > 0
             self.flipped[ids] = flipped
-            images = torch.where(flipped.view(-1, 1, 1, 1), images.flip(3), images)
+            images = mirror(images, flipped)
         if h["cutmix"]:
             images, targets = cutmix(images, targets, h["cutmix"])
         return jitter(images, h), targets
@@ -427,7 +434,8 @@ def train_steps(
         loss = criterion(logits, batch.targets).mean()
         loader.grade(batch, logits.detach())
 
-        net.zero_grad()
+        for parameter in parameters:  # as `net.zero_grad()` does, without its walk through the net
+            parameter.grad = None
         (loss * h["loss_scale"]).backward()
         grads = [p.grad for p in parameters if p.grad is not None]
         torch._foreach_div_(grads, h["loss_scale"])  # their true size again: clip or log them here

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import itertools
 import statistics
 import sys
 from collections.abc import Sequence
@@ -12,7 +13,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from lab.shared import common, cost, peers, race, timing
+from lab.shared import common, cost, host, peers, race, timing
 from lab.shared.stepper import Stepper
 from speedy_cifar import load_data, settings
 from speedy_cifar.command import Parser
@@ -84,6 +85,19 @@ def race_peers(args: argparse.Namespace, changes: Hyp) -> None:
     show(f"Saved in {path}")
 
 
+def print_host_times(args: argparse.Namespace) -> None:
+    ours = Path(__file__).resolve().parents[1]
+    checkouts = [args.against.resolve(), ours] if args.against else [ours]
+    times = host.time_checkouts(checkouts, args.recipes, args.rounds)
+    rows = [["recipe", "checkout", "ms a step", "speed-up (range)"]]
+    for recipe, checkout in itertools.product(args.recipes, checkouts):
+        seconds = times[checkout, recipe]
+        spread = timing.ratio(times[checkouts[0], recipe], seconds)
+        rows.append([recipe, checkout.name, f"{1e3 * statistics.median(seconds):.2f}", spread])
+    print(f"The host's time, with a GPU's work mocked out: medians of {args.rounds} rounds")
+    print(common.as_text(rows))
+
+
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__)
     common.add_run_options(parser)
@@ -93,23 +107,22 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--runs", type=common.at_least(0), help="whole runs of each; by default 5 on CUDA, else 0")
     traces = "also give the time by operation, and write traces"
     add("--profile", type=Path, nargs="?", const=Path("runs/profile"), metavar="DIR", help=traces)
-    add(
-        "--against",
-        type=Path,
-        metavar="FILE",
-        help="only compare with another version of main.py or fast.py",
-    )
+    other = "only compare with another version of a script; with --host, another checkout"
+    add("--against", type=Path, metavar="PATH", help=other)
+    add("--host", action="store_true", help="only time the Python of a step on a GPU")
     add("--peers", action="store_true", help="only compare with airbench and the record")
     add("--out", type=Path, metavar="DIR", help="for the figures of --peers (runs/bench)")
     args = parser.parse_args(argv)
     if args.peers and (args.against or args.profile or args.runs or args.rounds == 0):
         parser.error("--peers does not go with --against, --profile, --runs or --rounds 0")
+    if args.host and (args.peers or args.set or args.compile or args.profile or args.rounds == 0):
+        parser.error("--host does not go with --peers, --set, --compile, --profile or --rounds 0")
     if args.out and not args.peers:
         parser.error("--out needs --peers")
     args.out = args.out or Path("runs/bench")
     usual = race.RECIPES if args.peers else timing.USUAL_RECIPES
     named = dict(map(common.split_pair, args.set)).get("recipe")
-    if named or (args.against and not args.recipes):
+    if named or (args.against and not args.recipes and not args.host):
         args.recipes = [script_for(named, args.against)[0]]
     args.recipes = args.recipes or usual
     if args.rounds is None:
@@ -119,6 +132,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def bench(argv: Sequence[str] | None = None) -> None:
     args = parse(argv)
+    if args.host:
+        return print_host_times(args)
     changes = common.shared_settings(args.set, args.recipes)
     if args.peers:
         return race_peers(args, changes)

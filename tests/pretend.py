@@ -14,6 +14,10 @@ from tests.helpers import Watch, tensors
 class Graph(Watch):
     """Like a CUDA graph, it replays the same operations on the same memory and host numbers."""
 
+    @classmethod
+    def ignore_compile_internals(cls):  # or Dynamo would run no compiled code under it
+        return True
+
     @torch.no_grad()
     def replay(self):
         with torch.autocast("cpu", enabled=False):

@@ -1,4 +1,5 @@
 import json
+import shutil
 from itertools import groupby
 from types import SimpleNamespace
 
@@ -12,7 +13,7 @@ from lab.shared.stepper import Sizes, Stepper, phases_of
 from speedy_cifar.command import exit_status
 from speedy_cifar.scripts import script_for
 from speedy_cifar.speed.calls import Call
-from tests.helpers import SMALL, Watch, alone, one_line, steps_of, written
+from tests.helpers import ROOT, SMALL, Watch, alone, one_line, steps_of, written
 
 
 def test_the_meter_on_sums_done_by_hand():
@@ -112,3 +113,16 @@ def test_against_another_version(tiny_file, tmp_path, capsys, recipe):
     assert theirs == ours + 3 and lines[-2].split()[:2] == [recipe, "other.py"]
     assert exit_status(lambda: bench.bench(["--against", "nowhere.py"])) == 2
     one_line(capsys, "nowhere.py")
+
+
+@pytest.mark.slow
+def test_the_hosts_time_is_that_of_each_checkouts_own_code(tmp_path, capsys):
+    shutil.copytree(ROOT / "speedy_cifar", tmp_path / "speedy_cifar")
+    shutil.copy(ROOT / "main.py", tmp_path)
+    words = ["--host", "--recipes", "fast", "--rounds", "1", "--against", str(tmp_path)]
+    written(tmp_path / "fast.py", more="raise SystemExit('the other one ran')", recipe="fast")
+    assert exit_status(lambda: bench.bench(words)) == 2
+    one_line(capsys, "the other one ran")
+    bench.bench(words[:-2])
+    recipe, _, milliseconds, *_ = capsys.readouterr().out.splitlines()[-1].split()
+    assert recipe == "fast" and float(milliseconds) > 0

@@ -51,6 +51,12 @@ def test_the_host_counts_only_where_the_gpu_waits_for_it(batch_size, waits_for_p
     assert totals["estimate"] == pytest.approx(host if waits_for_python else totals["busy"])
 
 
+def test_a_tuned_step_takes_at_least_the_python_that_was_measured(monkeypatch):
+    monkeypatch.setitem(cost.PYTHON_SECONDS, "speedy", 0.1)
+    h = sc.settings(epochs=3, batch_size=2, start_scale=1)
+    assert 0.3 < cost.estimate(script_of(), h, cost.CIFAR10._replace(train_examples=2)) < 0.31
+
+
 def test_a_graph_spares_the_host_its_launches_but_not_those_of_the_loop():
     eager, graphed = (
         cost.count(script_of(), sc.settings(epochs=1, graphs=on)) for on in (False, True)

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.flop_counter import flop_registry
 
+from lab.shared import stepper
 from lab.shared.stepper import CIFAR10, Sizes, Stepper, meta_data, phases_of, script_settings
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs import loop
@@ -31,7 +32,9 @@ HALF_PEAK_INTENSITY = 540  # FLOPs a byte at which a product reaches half of the
 STREAMING_BYTES = 1.25e12  # a second, in every other operation
 KERNELS_PER_OPERATION = 1.25  # some calls to PyTorch launch several
 KERNEL_SECONDS = 3e-6  # of the GPU's time for a kernel, however small
-LAUNCH_SECONDS = 20e-6  # of the host's time to launch a kernel or a graph
+LAUNCH_SECONDS = 20e-6  # of the host's time for each kernel or graph, where none was measured
+DRIVER_SECONDS = 5e-6  # the part of that which a mock leaves out
+PYTHON_SECONDS = {"speedy": 0.85e-3, "fast": 0.6e-3}  # of a tuned step, by `lab/bench.py --host`
 
 NO_LAUNCH = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "lift_fresh"}
 OVERWRITE = {"copy_", "_foreach_copy_", "fill_", "zero_"}  # these do not read what they write to
@@ -169,9 +172,17 @@ def meta_run(
         mock.patch.object(tuned, "DEVICES", ("meta",)),
         mock.patch.object(tuned.Tuning, "_prepare", prepare),
         mock.patch.multiple(loop, now=lambda _: 0, rehearse=lambda *_: calls),
+        mock.patch.object(stepper, "phases_of", lambda *_: calls),  # the meter would slow it down
         meter,
     ):
         yield Stepper(script, meta_data(script, sizes), h, "fp16")
+
+
+def host_seconds(script: Script, h: Hyp, launches: float) -> float:
+    """For one step."""
+    if not (h["graphs"] and h["fused"]):
+        return launches * LAUNCH_SECONDS
+    return PYTHON_SECONDS[script.RECIPE] + launches * DRIVER_SECONDS
 
 
 def count(script: Script, h: Hyp, sizes: Sizes = CIFAR10) -> Any:
@@ -192,7 +203,7 @@ def count(script: Script, h: Hyp, sizes: Sizes = CIFAR10) -> Any:
                     call.shape[0] / images if key in ("bytes", "busy") else 1 / batches
                 )
             # The host queues work while the GPU runs, so the slower of the two sets the pace.
-            step["estimate"] = max(step["busy"], step["launches"] * LAUNCH_SECONDS)
+            step["estimate"] = max(step["busy"], host_seconds(script, h, step["launches"]))
             totals.update({key: value * len(steps) for key, value in step.items()})
     return {**totals, "steps": run.steps, "shapes": len(run.phases), "peak": meter.peak}
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from speedy_cifar.hyperparameters import package_settings
@@ -73,17 +74,30 @@ def phases_of(script: Script, h: Hyp, sizes: Sizes) -> dict[Call, list[int]]:
     net, batches = script.make_net(data, h), _Batches(script, data, h)
     layers, weights = list(net.modules()), list(net.parameters())
     learning = [weight for weight in weights if weight.requires_grad]
-    for step in range(batches.steps):
-        for weight in learning:  # each step gets a new loop, which starts with the net as it was
-            weight.requires_grad = True
-        with contextlib.suppress(Heard), _without_autocast():
-            next(script.train_steps(StandIn(net, listen), [], None, [batches[step]], h))
+    with _shapes_only():
+        for step in range(batches.steps):
+            for weight in learning:  # each step gets a new loop, and the net as it was at first
+                weight.requires_grad = True
+            with contextlib.suppress(Heard):
+                next(script.train_steps(StandIn(net, listen), [], None, [batches[step]], h))
     return phases
 
 
-def _without_autocast() -> Any:
-    """`meta` has none."""
-    return mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext())
+@contextlib.contextmanager
+def _shapes_only() -> Iterator[None]:
+    """`meta` has no autocast, and it takes milliseconds to find the shape of a resized batch."""
+    real, resized = F.interpolate, {}
+
+    def interpolate(images: Tensor, *how: Any, **options: Any) -> Tensor:
+        if (key := repr((images.shape, how, options))) not in resized:
+            resized[key] = real(images, *how, **options)
+        return resized[key]
+
+    with (
+        mock.patch.object(torch, "autocast", lambda *_, **__: contextlib.nullcontext()),
+        mock.patch.object(F, "interpolate", interpolate),
+    ):
+        yield
 
 
 class Stepper:

@@ -72,6 +72,13 @@ def test_two_spellings_of_an_accent_are_one_class(tmp_path):
     assert pairs(tmp_path / "set.csv") == expected(NAMES[Y])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_name_with_many_accents_keeps_them(tmp_path, encoding):
+    names = np.array(["Raë Bägî-Geçfübâ", "dog"])[Y % 2]
+    frame(labels=names).to_csv(tmp_path / "set.csv", encoding=encoding)
+    assert pairs(tmp_path / "set.csv") == expected(names)
+
+
 def test_labels_chooses_a_column_or_is_refused(tmp_path):
     frame().assign(kind=NAMES[Y // 2]).to_csv(path := tmp_path / "set.csv")
     assert pairs(path, labels="kind") == expected(NAMES[Y // 2])

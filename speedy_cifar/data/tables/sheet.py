@@ -41,7 +41,8 @@ def text_of(opener: Opener, largest: int = LARGEST) -> str:
     readings = import_module("charset_normalizer").from_bytes(
         raw, cp_isolation=encodings, threshold=1
     )
-    return str(readings.best() or "")
+    # Any bytes are Windows-1252, and by its letters alone that reading of UTF-8 can rank first.
+    return str(min(readings, key=lambda reading: reading.encoding == "cp1252", default=""))
 
 
 def clean(cell: str) -> str:

@@ -18,7 +18,8 @@ from tests.helpers import ROOT
 def test_every_example_runs(tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     monkeypatch.chdir(tmp_path)
-    shutil.copy(ROOT / "main.py", tmp_path)
+    for name in ("main.py", "fast.py"):
+        shutil.copy(ROOT / name, tmp_path)
     shutil.copytree(ROOT / "lab", tmp_path / "lab")
     names = {}
     page = (ROOT / "docs/examples.md").read_text()
@@ -47,8 +48,13 @@ def test_every_example_runs(tmp_path, monkeypatch, capfd):
     worst = next(csv.DictReader(suspects.read_text("utf-8-sig").splitlines()))
     assert (worst["path"], worst["rival"]) == ("patterns/coarse columns/10.png", "coarse rows")
     (kept,) = tmp_path.glob("runs/study/scripts/*.py")
-    assert "F.relu(" in kept.read_text() and kept.read_text() != (ROOT / "main.py").read_text()
-    assert said.count("against the first, seed for seed") == 2
+    assert "F.relu(" in kept.read_text() and kept.read_text() != (ROOT / "fast.py").read_text()
+    assert said.count("against defaults, seed for seed") == 2 and "AdamW against SGD" in said
+    paper = tmp_path / "runs/paper/report"
+    assert len([*paper.glob("search-*-how-does-accuracy-depend-on-lr.pdf")]) == 2
+    assert len([*paper.glob("compare-*-how-fast-does-accuracy-rise.pdf")]) == 1
+    (table,) = paper.glob("compare-*.tex")
+    assert re.search(r"(?s)seconds.*\nSGD &.*\nAdamW &", table.read_text())
     assert names["runs"].groupby("arm").size()["script=relu.py muon_lr=0.1"] == 3
     losses = EventAccumulator("runs/board").Reload().Scalars("loss")
     assert [event.step for event in losses] == list(range(1, names["record"]["steps"] + 1))

@@ -10,6 +10,7 @@ MEASURED
     python fast.py --width 32 --runs 5    # every key of `hyp` is a flag
 
 In a notebook, paste the file, and then call `run = speedrun(load_cifar10(), epochs=5)`.
+To try an idea, define `make_net`, `make_optimizers` or `batches` again. New settings go in `hyp`.
 
 Read main.py first. This has the same whitening, identity start and small early images, and does
 about half of its work, by two more means:
@@ -22,6 +23,7 @@ the hiverge and Fulcrum speedruns. All descend from David Page's cifar10-fast.
 """
 
 import contextlib
+import copy
 import itertools
 import math
 import os
@@ -45,7 +47,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 from torchvision.datasets import CIFAR10, utils
 
-RECIPE = "fast"
+RECIPE = "fast"  # the name by which the optional package knows this script
 Hyp = dict[str, Any]
 
 # Times are fractions of the run, from 0 to 1, unless their names say epochs or steps.
@@ -78,7 +80,7 @@ hyp: Hyp = {
     "logit_scale": 32.0,  # over the number of features; small logits keep the first steps calm
     # Optimisation. These rates suit only these optimizers on this net: another needs its own.
     "label_smoothing": 0.09,  # a little, as a short run has little time to grow overconfident
-    "muon": True,  # Muon trains the convolutions; without it, SGD does
+    "muon": True,  # Muon trains the convolutions; without it SGD does, at `lr`
     "muon_lr": 0.16,  # its peak learning rate
     "muon_momentum": 0.655,  # its Nesterov momentum; a short memory, for a short run
     "muon_weight_decay": 1.6e-3,  # a step shrinks its weights by their rate times this
@@ -86,12 +88,12 @@ hyp: Hyp = {
     "lr": 0.8122,  # SGD's peak learning rate, for the head
     "bias_lr": 88.0,  # biases set how sparse the activations are, and must move far
     "momentum": 0.825,  # SGD's Nesterov momentum
-    "weight_decay": 1.97e-3,  # a step at the peak shrinks SGD's parameters by lr * weight_decay
-    "stem_bias_steps": 7,  # the whitening's bias settles this soon, and then rests
+    "weight_decay": 1.97e-3,  # SGD's, which adds this share of each parameter to its gradient
+    "stem_bias_steps": 7,  # the whitening's bias learns for this long, and is then frozen
     "decay_until": 0.91,  # the learning rates fall from the first step until then
     "final_lr_ratio": 0.05,  # the last learning rate over the peak; the average settles the rest
-    "ema_from": 0.9375,  # the net's exponential moving average (EMA) starts then; 1 is off
-    "ema_every": 4,  # steps between blends, for the net to get ahead of its average
+    "ema_from": 0.9375,  # from then on, the net keeps being reset to its average; 1 is off
+    "ema_every": 4,  # steps between blends into that exponential moving average (EMA)
     "ema_decay": 0.7,  # how much of the old average a blend keeps
     # Evaluation and hardware
     "tta": 6,  # views of a test image: 1 is itself, 2 adds its mirror, and 6 adds shifts
@@ -136,7 +138,7 @@ def whitening(images: Tensor, h: Hyp) -> Tensor:
     covariance = torch.cat(products).mean(0).cpu()  # not every GPU has `eigh`
     variances, patterns = torch.linalg.eigh(covariance)  # each column is a pattern
     filters = (patterns / (variances.clamp(min=0) + h["whiten_eps"]).sqrt()).T
-    filters[variances < 1e-5] = filters[-1].clone()  # BatchNorm cannot scale what never varies
+    filters[variances < 1e-5] = filters[-1].clone()  # grey images in RGB have empty patterns
     return filters.reshape(len(filters), -1, 2, 2)
 
 
@@ -180,8 +182,8 @@ class SpeedyResNet(nn.Module):
             if isinstance(layer, nn.BatchNorm2d):  # only its bias learns: the next layer can scale
                 layer.weight.requires_grad = False
             if isinstance(layer, nn.Conv2d) and h["dirac"]:  # the first filters pass their input on
-                for filters in layer.weight.data.chunk(layer.groups):  # (outputs, inputs, 3, 3)
-                    nn.init.dirac_(filters[: filters.shape[1]])
+                for filters in layer.weight.data.chunk(layer.groups):  # one, unless it is grouped
+                    nn.init.dirac_(filters[: filters.shape[1]])  # the other filters stay random
 
     def set_filters(self, filters: Tensor) -> None:
         """The GELU drops what is negative, so each filter has a negated copy to carry that."""
@@ -195,7 +197,7 @@ class SpeedyResNet(nn.Module):
 
 
 def make_net(data: Data, h: Hyp) -> nn.Module:
-    """Any module from images to logits will do here."""
+    """Any module from images to logits will do here. If it takes one size, set start_scale=1."""
     images = data.train_images
     net = SpeedyResNet(h, images.shape[1], data.classes)
     if h["whiten"]:
@@ -249,7 +251,8 @@ def shrink(images: Tensor, progress: float, h: Hyp) -> Tensor:
         return images
     scale = h["start_scale"] if progress < h["grow_until"] / 2 else (h["start_scale"] + 1) / 2
     size = [max(9, round(side * scale)) for side in images.shape[2:]]  # the net needs 9 pixels
-    # As one image of B * 3 channels, since CUDA resizes in parallel only from 16 channels up.
+    # This equals `F.interpolate(images, ...)`, but CUDA resizes in parallel only from 16 channels
+    # up. So the batch goes in as one image of B * 3 channels.
     deep = images.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
     return F.interpolate(deep, size, mode="bilinear").view(*images.shape[:2], *size)
 
@@ -266,8 +269,10 @@ class batches:
     def __init__(self, data: Data, h: Hyp) -> None:
         self.data, self.h = data, h
         self.per_epoch, self.steps = schedule(data, h)
-        self.beliefs = data.train_images.new_zeros(len(data.train_images))  # in each one's label
-        self.flipped = torch.rand_like(self.beliefs) < 0.5  # which way round each was last shown
+        self.label_probs = data.train_images.new_zeros(len(data.train_images))  # see `grade`
+        self.flipped = (
+            torch.rand_like(self.label_probs) < 0.5
+        )  # which way round each was last shown
 
     def __iter__(self) -> Iterator[Batch]:
         step = 0
@@ -282,19 +287,21 @@ class batches:
 
     def grade(self, batch: Batch, logits: Tensor) -> None:
         """Note the probability that the net gave to each label. The step has the logits anyway."""
-        self.beliefs[batch.ids] = (logits.softmax(1) * batch.targets).sum(1)
+        self.label_probs[batch.ids] = (logits.softmax(1) * batch.targets).sum(1)
 
     def choose(self, epoch: int) -> Tensor:
         """An epoch's rows of the set, (steps, B). No image comes twice."""
-        h, size = self.h, min(self.h["batch_size"], len(self.beliefs))
-        waits = torch.empty_like(self.beliefs).exponential_()  # the first to arrive are drawn
+        h, size = self.h, min(self.h["batch_size"], len(self.label_probs))
+        # Weighted sampling without replacement: each image gets a random key, which is divided by
+        # its weight, and the smallest keys are drawn. With no weights, that is a plain shuffle.
+        keys = torch.empty_like(self.label_probs).exponential_()
         if epoch >= h["full_epochs"] and h["sample_share"] < 1:
             size = max(2, round(size * h["sample_share"]))
             if h["hard_examples"]:  # each image is drawn in proportion to its last error
-                enough = 1 - h["label_smoothing"] * (1 - 1 / self.data.classes)  # a smoothed label
-                errors = 1 - (self.beliefs / enough).clamp(max=1)
-                waits /= errors + 0.02  # easy images must still come now and then
-        ids = waits.argsort()[: self.per_epoch * size]
+                target = 1 - h["label_smoothing"] * (1 - 1 / self.data.classes)  # when smoothed
+                errors = 1 - (self.label_probs / target).clamp(max=1)
+                keys /= errors + 0.02  # easy images must still come now and then
+        ids = keys.argsort()[: self.per_epoch * size]
         return ids[torch.randperm(len(ids), device=ids.device)].view(self.per_epoch, size)
 
     def augment(self, ids: Tensor) -> tuple[Tensor, Tensor]:
@@ -340,7 +347,8 @@ class Muon(Optimizer):
 
     def __init__(self, weights: list[Any], dtype: torch.dtype, **settings: float) -> None:
         super().__init__(weights, settings)
-        self.velocities = {weight: torch.zeros_like(weight) for weight in weights}
+        (group,) = self.param_groups
+        self.velocities = {weight: torch.zeros_like(weight) for weight in group["params"]}
         self.dtype = dtype  # of the matrix products
         self.rescaled_at = -1
 
@@ -357,8 +365,8 @@ class Muon(Optimizer):
 
     @torch.no_grad()
     def rescale(self, step: int) -> None:
-        """Pull the filters back to a typical length of 1, as an update turns a longer one less."""
-        # Often at first, to learn fast; rarely later, to let the weights grow and so settle.
+        """Reset each layer's norm: the larger its weights, the less a step can change them."""
+        # Often at first, to learn fast; rarely later, so that the effective learning rate falls.
         if step - self.rescaled_at >= 2 + step // 18:  # the gap widens from 2 steps to over 20
             self.rescaled_at = step
             for weight in self.velocities:
@@ -372,7 +380,8 @@ def logits_of(net: nn.Module, images: Tensor, h: Hyp) -> Tensor:
     """The net computes in half precision, if the device is fast at that. Its logits are fp32."""
     dtype = DTYPES[precision(images.device, h)]
     with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
-        return net(images.contiguous()).type_as(images)
+        logits = net(images.contiguous())  # the weights' layout then makes the maps channels-last
+    return logits.type_as(images)
 
 
 def make_criterion(h: Hyp) -> Callable[[Tensor, Tensor], Tensor]:
@@ -381,18 +390,21 @@ def make_criterion(h: Hyp) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def make_optimizers(net: nn.Module, h: Hyp) -> list[Optimizer]:
-    """Muon for the convolutions, and SGD for the rest. Each group's `lr` is its peak."""
+    """Muon for the convolutions. SGD for the head, BatchNorm's biases and the whitening's bias.
+
+    Each group's `lr` is its peak, which the loop scales at every step.
+    """
     learning = [p for p in net.parameters() if p.requires_grad]
     biases = {layer.bias for layer in net.modules() if isinstance(layer, nn.BatchNorm2d)}
-    settling = stem_biases(net)
+    stem = stem_biases(net)
     filters = [p for p in learning if p.ndim == 4 and h["muon"]]
-    rest = [p for p in learning if p not in {*biases, *settling, *filters}]
+    rest = [p for p in learning if p not in {*biases, *stem, *filters}]
     bias_decay = h["weight_decay"] * h["lr"] / h["bias_lr"]  # so that all groups shrink alike
     for_biases = dict(lr=h["bias_lr"], weight_decay=bias_decay)
     groups = [
         dict(params=rest, lr=h["lr"], weight_decay=h["weight_decay"]),
         dict(params=[p for p in learning if p in biases], **for_biases),
-        dict(params=settling, settles=True, **for_biases),
+        dict(params=stem, is_stem=True, **for_biases),  # our own tag, for the loop's schedule
     ]
     sgd = SGD(groups, momentum=h["momentum"], nesterov=h["momentum"] > 0, foreach=True)
     if not filters:
@@ -422,13 +434,13 @@ def train_steps(
     """The training loop. It yields each step's loss, and never waits for the GPU."""
     net.train()
     ema: dict[str, Tensor] = {}
-    parameters, settling = list(net.parameters()), stem_biases(net)
+    parameters, stem = list(net.parameters()), stem_biases(net)
     for batch in loader:
         progress = batch.step / batch.steps
-        for bias in settling:  # once it rests, the backward pass ends a layer sooner
+        for bias in stem:  # once it is frozen, the backward pass ends a layer sooner
             bias.requires_grad = batch.step < h["stem_bias_steps"]
         for optimizer in optimizers:
-            if isinstance(optimizer, Muon) and h["muon_rescale"]:
+            if hasattr(optimizer, "rescale") and h["muon_rescale"]:
                 optimizer.rescale(batch.step)
         logits = logits_of(net, shrink(batch.images, progress, h), h)
         loss = criterion(logits, batch.targets).mean()
@@ -440,13 +452,13 @@ def train_steps(
         grads = [p.grad for p in parameters if p.grad is not None]
         torch._foreach_div_(grads, h["loss_scale"])  # their true size again: clip or log them here
 
-        # The rates fall in straight lines. Muon's first steps cannot overshoot, so none climbs.
-        falling = float(np.interp(progress, [0, h["decay_until"]], [1, h["final_lr_ratio"]]))
-        settled = float(np.interp(batch.step, [0, h["stem_bias_steps"]], [1, 0]))
+        # The rates fall in straight lines. Muon's steps have a fixed size, so it needs no warm-up.
+        factor = float(np.interp(progress, [0, h["decay_until"]], [1, h["final_lr_ratio"]]))
+        stem_factor = float(np.interp(batch.step, [0, h["stem_bias_steps"]], [1, 0]))
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 peak = group.setdefault("peak_lr", group["lr"])
-                group["lr"] = peak * (settled if group.get("settles") else falling)
+                group["lr"] = peak * (stem_factor if group.get("is_stem") else factor)
             optimizer.step()
 
         done = (batch.step + 1) / batch.steps
@@ -521,7 +533,11 @@ def precision(device: torch.device, h: Hyp) -> str:
 def speedrun(
     data: Data, seed: int = 0, net: Any = None, loop: Any = None, **changes: Any
 ) -> Result:
-    """Train once, with `changes` to `hyp`. A `net` or a `loop` of your own replaces ours."""
+    """Train once, with `changes` to `hyp`. The clock holds building the net, and every step.
+
+    A `net` of your own, on the data's device, replaces ours. A `loop` replaces `train_steps`: it
+    takes the same arguments, yields each step's loss, and does its own warm-up.
+    """
     h, device = hyp | changes, data.train_images.device
     check_settings(h, min(data.train_images.shape[2:]))
     print(f"Training on {device} in {precision(device, h)}, with seed {seed}")
@@ -530,7 +546,7 @@ def speedrun(
     torch.backends.cudnn.benchmark = True  # try each way to convolve once, and keep the fastest
     if device.type == "cuda" and not loop:  # a throwaway run keeps those tries off the clock
         few = data._replace(train_images=data.train_images[: 4 * h["batch_size"]])
-        trial = make_net(few, h)
+        trial = make_net(few, h) if net is None else copy.deepcopy(net)
         list(train_steps(trial, make_optimizers(trial, h), make_criterion(h), batches(few, h), h))
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -541,7 +557,7 @@ def speedrun(
     seconds = time.perf_counter() - started
     torch.manual_seed(seed)  # so that the batches depend on the seed alone, and not on the net
     pieces = net, make_optimizers(net, h), make_criterion(h), batches(data, h)
-    steps = (loop or train_steps)(*pieces, h)
+    steps = iter((loop or train_steps)(*pieces, h))
 
     print("epoch    loss  accuracy  seconds")
     per_epoch, _ = schedule(data, h)
@@ -550,7 +566,7 @@ def speedrun(
         loss = torch.stack(losses).mean().item()  # this waits for the GPU
         seconds += time.perf_counter() - started
         if not math.isfinite(loss):
-            raise FloatingPointError(f"the loss became {loss}; lower --lr, or try --precision fp32")
+            raise FloatingPointError(f"the loss became {loss}; lower the rates, or --loss-scale")
         epoch += len(losses) / per_epoch
         history.append(row := dict(epoch=epoch, train_loss=loss, train_seconds=seconds))
         if h["eval_every"] and len(history) % h["eval_every"] == 0:
@@ -561,7 +577,8 @@ def speedrun(
 
     logits = predict(net, data.test_images, h)
     score = accuracy(logits, data.test_labels)
-    print(f"Accuracy {score:.2%} with TTA, after {seconds:.2f} s of training")
+    views = "with TTA" if h["tta"] > 1 else "without TTA"
+    print(f"Accuracy {score:.2%} {views}, after {seconds:.2f} s of training")
     return Result(net.eval(), score, history, logits, time.perf_counter() - started)
 
 
@@ -666,8 +683,9 @@ def main() -> None:
             raise MemoryError  # Linux would grant it all, and later kill the run without a word
         for seed in range(args.seed, args.seed + args.runs):
             run = speedrun(data, seed)
-            if not F.cross_entropy(run.logits, data.test_labels) < 23:  # ten times an even guess's
-                raise FloatingPointError("this run blew up; lower --lr and --bias-lr")
+            even_guess = math.log(data.classes)  # the loss of a net that knows nothing
+            if not F.cross_entropy(run.logits, data.test_labels) < 10 * even_guess:
+                raise FloatingPointError("this run blew up; lower the learning rates")
             scores.append(run.accuracy)
     except FloatingPointError as error:
         sys.exit(f"error: {error}")

@@ -10,6 +10,7 @@ MEASURED
     python main.py --width 32 --runs 5    # every key of `hyp` is a flag
 
 In a notebook, paste the file, and then call `run = speedrun(load_cifar10(), epochs=5)`.
+To try an idea, define `make_net`, `make_optimizers` or `batches` again. New settings go in `hyp`.
 
 It is ordinary SGD on shuffled batches, for about 600 steps. Four things make those enough:
 
@@ -22,6 +23,7 @@ It is hlb-CIFAR10 v0.5.0 (tysam-code), with tricks from airbench (Keller Jordan)
 """
 
 import contextlib
+import copy
 import itertools
 import math
 import os
@@ -45,7 +47,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Optimizer
 from torchvision.datasets import CIFAR10, utils
 
-RECIPE = "speedy"
+RECIPE = "speedy"  # the name by which the optional package knows this script
 Hyp = dict[str, Any]
 
 # Times are fractions of the run, from 0 to 1, so the whole recipe stretches with `epochs`.
@@ -70,21 +72,21 @@ hyp: Hyp = {
     "whiten": True,  # decorrelate 2x2 patches of pixels in the first layer
     "whiten_images": 5000,  # plenty to fit a 12x12 matrix to; 0 is all
     "whiten_eps": 5e-4,  # keeps the weakest patterns, mostly noise, from being blown up
-    "both_signs": True,  # the projection starts as each pattern and its negative
-    "widen_stem": 0.5,  # or else it starts at random, with this many times `width` channels
+    "both_signs": True,  # the 1x1 layer after that starts as each pattern and its negative
+    "widen_stem": 0.5,  # only without both_signs: that layer's channels, over `width`
     "bn_momentum": 0.4,  # high, because the weights move fast
     "logit_scale": 1 / 9,  # small logits keep the first steps calm
-    "pnorm": False,  # p-norm weight normalisation; the other numbers were tuned without it
+    "pnorm": False,  # p-norm weight normalisation (see the loop); the rest was tuned without it
     # Optimisation. These rates suit only SGD on this net: another optimizer needs its own.
     "label_smoothing": 0.2,  # stops easy images from pushing their logits ever further
     "lr": 1.64,  # the peak learning rate; BatchNorm and the small logits let it be this high
     "bias_lr": 79.0,  # BatchNorm's biases set how sparse the activations are, and must move far
     "momentum": 0.85,  # Nesterov momentum; a short memory, for a short run
-    "weight_decay": 1.35e-3,  # a step at the peak shrinks each parameter by lr * weight_decay
+    "weight_decay": 1.35e-3,  # high, as it keeps the weights small, and so quick to turn
     "warmup": 0.23,  # the learning rate climbs until then
     "final_lr_ratio": 0.05,  # the last learning rate over the peak; the average settles the rest
-    "ema_from": 0.16,  # the net's exponential moving average (EMA) starts then; 1 is off
-    "ema_every": 5,  # steps between blends, for the net to get ahead of its average
+    "ema_from": 0.16,  # from then on, the net keeps being reset to its average; 1 is off
+    "ema_every": 5,  # steps between blends into that exponential moving average (EMA)
     "ema_decay": 0.77,  # how much of the old average the last blend keeps
     "ema_warmup": 3.0,  # earlier blends keep less: ema_decay * progress ** ema_warmup
     # Evaluation and hardware
@@ -129,7 +131,7 @@ def whitening(images: Tensor, h: Hyp) -> Tensor:
     covariance = torch.cat(products).mean(0).cpu()  # not every GPU has `eigh`
     variances, patterns = torch.linalg.eigh(covariance)  # each column is a pattern
     filters = (patterns / (variances.clamp(min=0) + h["whiten_eps"]).sqrt()).T
-    filters[variances < 1e-5] = filters[-1].clone()  # BatchNorm cannot scale what never varies
+    filters[variances < 1e-5] = filters[-1].clone()  # grey images in RGB have empty patterns
     return filters.reshape(len(filters), -1, 2, 2)
 
 
@@ -177,8 +179,8 @@ class SpeedyResNet(nn.Module):
             if isinstance(layer, nn.BatchNorm2d):  # only its bias learns: the next layer can scale
                 layer.weight.requires_grad = False
             if isinstance(layer, nn.Conv2d) and h["dirac"]:  # the first filters pass their input on
-                for filters in layer.weight.data.chunk(layer.groups):  # (outputs, inputs, 3, 3)
-                    nn.init.dirac_(filters[: filters.shape[1]])
+                for filters in layer.weight.data.chunk(layer.groups):  # one, unless it is grouped
+                    nn.init.dirac_(filters[: filters.shape[1]])  # the other filters stay random
 
     def forward(self, images: Tensor) -> Tensor:
         maps = self.groups(F.gelu(self.project(self.whiten(images))))
@@ -188,7 +190,7 @@ class SpeedyResNet(nn.Module):
 
 
 def make_net(data: Data, h: Hyp) -> nn.Module:
-    """Any module from images to logits will do here."""
+    """Any module from images to logits will do here. If it takes one size, set start_scale=1."""
     images = data.train_images
     net = SpeedyResNet(h, images.shape[1], data.classes)
     if h["whiten"]:
@@ -228,7 +230,8 @@ def shrink(images: Tensor, progress: float, h: Hyp) -> Tensor:
         return images
     scale = h["start_scale"] if progress < h["grow_until"] / 2 else (h["start_scale"] + 1) / 2
     size = [max(9, round(side * scale)) for side in images.shape[2:]]  # the net needs 9 pixels
-    # As one image of B * 3 channels, since CUDA resizes in parallel only from 16 channels up.
+    # This equals `F.interpolate(images, ...)`, but CUDA resizes in parallel only from 16 channels
+    # up. So the batch goes in as one image of B * 3 channels.
     deep = images.flatten(0, 1)[None].contiguous(memory_format=torch.channels_last)
     return F.interpolate(deep, size, mode="bilinear").view(*images.shape[:2], *size)
 
@@ -265,7 +268,8 @@ def logits_of(net: nn.Module, images: Tensor, h: Hyp) -> Tensor:
     """The net computes in half precision, if the device is fast at that. Its logits are fp32."""
     dtype = DTYPES[precision(images.device, h)]
     with torch.autocast(images.device.type, dtype, enabled=dtype != torch.float32):
-        return net(images.contiguous()).type_as(images)
+        logits = net(images.contiguous())  # the weights' layout then makes the maps channels-last
+    return logits.type_as(images)
 
 
 def make_criterion(h: Hyp) -> Callable[[Tensor, Tensor], Tensor]:
@@ -384,7 +388,11 @@ def precision(device: torch.device, h: Hyp) -> str:
 def speedrun(
     data: Data, seed: int = 0, net: Any = None, loop: Any = None, **changes: Any
 ) -> Result:
-    """Train once, with `changes` to `hyp`. A `net` or a `loop` of your own replaces ours."""
+    """Train once, with `changes` to `hyp`. The clock holds building the net, and every step.
+
+    A `net` of your own, on the data's device, replaces ours. A `loop` replaces `train_steps`: it
+    takes the same arguments, yields each step's loss, and does its own warm-up.
+    """
     h, device = hyp | changes, data.train_images.device
     check_settings(h, min(data.train_images.shape[2:]))
     print(f"Training on {device} in {precision(device, h)}, with seed {seed}")
@@ -393,7 +401,7 @@ def speedrun(
     torch.backends.cudnn.benchmark = True  # try each way to convolve once, and keep the fastest
     if device.type == "cuda" and not loop:  # a throwaway run keeps those tries off the clock
         few = data._replace(train_images=data.train_images[: 4 * h["batch_size"]])
-        trial = make_net(few, h)
+        trial = make_net(few, h) if net is None else copy.deepcopy(net)
         list(train_steps(trial, make_optimizers(trial, h), make_criterion(h), batches(few, h), h))
     random.seed(seed)
     np.random.seed(seed % 2**32)
@@ -404,7 +412,7 @@ def speedrun(
     seconds = time.perf_counter() - started
     torch.manual_seed(seed)  # so that the batches depend on the seed alone, and not on the net
     pieces = net, make_optimizers(net, h), make_criterion(h), batches(data, h)
-    steps = (loop or train_steps)(*pieces, h)
+    steps = iter((loop or train_steps)(*pieces, h))
 
     print("epoch    loss  accuracy  seconds")
     per_epoch, _ = schedule(data, h)
@@ -413,7 +421,7 @@ def speedrun(
         loss = torch.stack(losses).mean().item()  # this waits for the GPU
         seconds += time.perf_counter() - started
         if not math.isfinite(loss):
-            raise FloatingPointError(f"the loss became {loss}; lower --lr, or try --precision fp32")
+            raise FloatingPointError(f"the loss became {loss}; lower the rates, or --loss-scale")
         epoch += len(losses) / per_epoch
         history.append(row := dict(epoch=epoch, train_loss=loss, train_seconds=seconds))
         if h["eval_every"] and len(history) % h["eval_every"] == 0:
@@ -424,7 +432,8 @@ def speedrun(
 
     logits = predict(net, data.test_images, h)
     score = accuracy(logits, data.test_labels)
-    print(f"Accuracy {score:.2%} with TTA, after {seconds:.2f} s of training")
+    views = "with TTA" if h["tta"] > 1 else "without TTA"
+    print(f"Accuracy {score:.2%} {views}, after {seconds:.2f} s of training")
     return Result(net.eval(), score, history, logits, time.perf_counter() - started)
 
 
@@ -529,8 +538,9 @@ def main() -> None:
             raise MemoryError  # Linux would grant it all, and later kill the run without a word
         for seed in range(args.seed, args.seed + args.runs):
             run = speedrun(data, seed)
-            if not F.cross_entropy(run.logits, data.test_labels) < 23:  # ten times an even guess's
-                raise FloatingPointError("this run blew up; lower --lr and --bias-lr")
+            even_guess = math.log(data.classes)  # the loss of a net that knows nothing
+            if not F.cross_entropy(run.logits, data.test_labels) < 10 * even_guess:
+                raise FloatingPointError("this run blew up; lower the learning rates")
             scores.append(run.accuracy)
     except FloatingPointError as error:
         sys.exit(f"error: {error}")

@@ -91,9 +91,9 @@ def test_each_images_error_is_from_its_last_belief():
     batch, logits = next(iter(loader)), 3 * torch.randn(20, 10)
     loader.grade(batch, logits)
     torch.testing.assert_close(
-        loader.beliefs[batch.ids], logits.softmax(1)[range(20), batch.ids % 10]
+        loader.label_probs[batch.ids], logits.softmax(1)[range(20), batch.ids % 10]
     )
-    assert loader.beliefs.count_nonzero() == 20
+    assert loader.label_probs.count_nonzero() == 20
 
 
 HARD = {"full_epochs": 2, "sample_share": 0.5, "label_smoothing": 0.1}
@@ -102,7 +102,7 @@ HARD = {"full_epochs": 2, "sample_share": 0.5, "label_smoothing": 0.1}
 def test_hard_examples_are_drawn_as_numpy_draws_without_replacement():
     error, rng = torch.tensor([0, 0, 0.05, 0.1, 0.3, 1]), np.random.default_rng(0)
     loader, weights = loader_of(noise(6), "fast", **HARD), (error.double() + 0.02).numpy()
-    loader.beliefs = 0.91 * (1 - error)  # the smoothed label asks for 0.91
+    loader.label_probs = 0.91 * (1 - error)  # the smoothed label asks for 0.91
     ours = torch.cat([loader.choose(epoch=2) for _ in range(4000)])
     theirs = [rng.choice(6, 3, replace=False, p=weights / weights.sum()) for _ in range(4000)]
     assert all(len(set(draw)) == 3 for draw in ours.tolist())
@@ -114,7 +114,7 @@ def test_hard_examples_are_drawn_as_numpy_draws_without_replacement():
 @pytest.mark.parametrize("hard, epoch, drawn", [(True, 2, 300), (False, 2, 150), (True, 1, 300)])
 def test_only_later_epochs_prefer_hard_examples(hard, epoch, drawn):
     loader = loader_of(noise(1000), "fast", **HARD, hard_examples=hard)
-    loader.beliefs[300:] = 1
+    loader.label_probs[300:] = 1
     ids = loader.choose(epoch)
     assert ids.numel() == (500 if epoch == 2 else 1000)
     assert int((ids < 300).sum()) == pytest.approx(drawn, abs=25)

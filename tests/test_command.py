@@ -93,7 +93,7 @@ def test_a_step_that_cannot_fit_is_not_started(command, capsys, patch):
 
 
 @every_recipe
-def test_a_seed_is_the_same_alone_or_in_a_battery(command, capsys, tmp_path, recipe):
+def test_a_seed_is_the_same_alone_or_in_a_series(command, capsys, tmp_path, recipe):
     assert command("--recipe", recipe, "--runs", 3, "--seed", 4, "--out", tmp_path) == 0
     assert "3 runs: mean" in (said := capsys.readouterr().out) and "passed" not in said
     assert command("--recipe", recipe, "--seed", 5, "--out", tmp_path) == 0

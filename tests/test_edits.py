@@ -175,7 +175,7 @@ def test_a_scripts_own_scaling_counts(like_cifar, tmp_path):
 @pytest.fixture
 def upside_down(tiny, tmp_path, recipe):
     """A script that turns every image over outside its net, with its run and its checkpoint."""
-    edit = "net(images.contiguous())", "net(images.flip(2).contiguous())"
+    edit = "= net(images.contiguous())", "= net(images.flip(2).contiguous())"
     script = written(tmp_path / "mine.py", edit, recipe=recipe)
     net, record = train(tiny, script=script, tta=1)
     sc.save_checkpoint(tmp_path / "net.pt", net, record)

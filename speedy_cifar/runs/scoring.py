@@ -32,20 +32,20 @@ _FORMAT = 1  # of scores.jsonl
 _BINS = 15  # of the calibration error, as Guo and others (2017) have it
 
 
-def _calibration_error(verdicts: ImageScores) -> float:
+def _calibration_error(scores: ImageScores) -> float:
     """How far confidence is from accuracy, among answers of like confidence; the mean of that."""
-    bins = (verdicts.confidences * _BINS).ceil().long()
-    excess = bins.bincount(verdicts.confidences.double() - verdicts.right.double())
+    bins = (scores.confidences * _BINS).ceil().long()
+    excess = bins.bincount(scores.confidences.double() - scores.right.double())
     return float(excess.abs().sum()) / len(bins)
 
 
-def _figures(verdicts: ImageScores, labels: Tensor, classes: list[str]) -> dict[str, Any]:
+def _figures(scores: ImageScores, labels: Tensor, classes: list[str]) -> dict[str, Any]:
     counts = labels.bincount(minlength=len(classes)).tolist()
-    right = labels[verdicts.right].bincount(minlength=len(classes)).tolist()
+    right = labels[scores.right].bincount(minlength=len(classes)).tolist()
     return {
-        "accuracy": verdicts.accuracy,
-        "loss": verdicts.loss,
-        "calibration_error": _calibration_error(verdicts),
+        "accuracy": scores.accuracy,
+        "loss": scores.loss,
+        "calibration_error": _calibration_error(scores),
         "examples": len(labels),
         "classes": classes,
         "class_examples": counts,

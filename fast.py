@@ -566,7 +566,7 @@ def speedrun(
         loss = torch.stack(losses).mean().item()  # this waits for the GPU
         seconds += time.perf_counter() - started
         if not math.isfinite(loss):
-            raise FloatingPointError(f"the loss became {loss}; lower the rates, or --loss-scale")
+            raise FloatingPointError(f"the loss became {loss}; lower --lr or --loss-scale")
         epoch += len(losses) / per_epoch
         history.append(row := dict(epoch=epoch, train_loss=loss, train_seconds=seconds))
         if h["eval_every"] and len(history) % h["eval_every"] == 0:

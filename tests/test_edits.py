@@ -24,7 +24,7 @@ EDITS = {
     "batches": ('[ids], h["translate"])', '[ids].flip(2), h["translate"])'),
     "make_criterion": ('label_smoothing=h["label_smoothing"], ', ""),
     "make_optimizers": ('nesterov=h["momentum"] > 0', "nesterov=False"),
-    "train_steps": ("batch.targets).mean()", "batch.targets).square().mean()"),
+    "train_steps": ("batch.targets).mean()", "batch.targets).sqrt().mean()"),
     "predict": ("centre / 2 + up_left / 4 + down_right / 4", "up_left.roll(1, 1)"),
     "accuracy": ("sum()) / len(labels)", "sum()) / len(labels) / 2 + 0.001"),
     "speedrun": ("(data, h) if net is None else net", '(data, h | {"width": 16})'),

@@ -107,7 +107,7 @@ def test_alone_what_needs_the_package_says_so(command, capsys, words):
     "words, cause",
     [
         ("--lr 1e9 --weight-decay 1e9", "loss became"),
-        ("--bias-lr 1e8 --precision fp32", "blew up"),
+        ("--logit-scale 1e6 --lr 1e-9 --bias-lr 1e-9", "blew up"),
         ("--width 1000000", "out of memory"),
         ("--widen-third 100000", "out of memory"),
     ],

@@ -175,7 +175,7 @@ def test_the_chosen_score_decides(ask, pretend, score, best):
 
 
 def test_a_winner_is_an_arm_on_fresh_seeds_and_keeps_its_name(ask, pretend, capsys, tmp_path):
-    pretend(lambda seed, momentum, **_: {"accuracy": momentum - seed % 3 * momentum / 100})
+    pretend(lambda seed, momentum=0.85, **_: {"accuracy": momentum - seed % 3 * momentum / 100})
     found = ask("search --space momentum=0.1:0.7 --trials 3 --set tta=2 --name slow")
     searched = {line["seed"] for line in read_results(tmp_path / "results.jsonl")}
     usual, winner = (answer := ask("compare --b winner=slow"))["sides"]

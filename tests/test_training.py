@@ -19,7 +19,7 @@ CHANGES = {
     "activation": "relu", "full_epochs": 0, "stem_bias_steps": 0, "loss_scale": 1e-9,
 }  # fmt: skip
 BASE = {  # so that every setting comes into play
-    "speedy": {"epochs": 3, "ema_every": 5, "ema_from": 0.6},
+    "speedy": {"epochs": 3, "ema_every": 3, "ema_from": 0.4},
     "fast": {"epochs": 3, "ema_every": 5, "ema_from": 0.6, "full_epochs": 1},
 }
 

@@ -37,7 +37,7 @@ def test_a_run_that_blew_up_says_so_and_returns(tiny, capsys):
 @pytest.mark.slow
 def test_a_run_that_learnt_nothing_says_so_and_one_that_learnt_does_not(demo, capsys):
     short = {"subset": 0.2, "epochs": 1}
-    (note,) = train(demo, lr=5, **short)[1]["notes"]
+    (note,) = train(demo, lr=1e-9, bias_lr=1e-9, **short)[1]["notes"]
     assert "--lr" in note and note in capsys.readouterr().err
     (note,) = train(demo, rate=lambda done: 0, **short)[1]["notes"]
     assert "learnt nothing" in note

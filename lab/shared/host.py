@@ -22,7 +22,7 @@ from torch.utils._pytree import tree_leaves
 from speedy_cifar import BadInput, settings, train
 from speedy_cifar.speed import check, launch, tuned
 
-_TINY = {"width": 8, "widen_second": 1, "widen_third": 1, "batch_size": 4, "mirror": True}
+_TINY: Any = {"width": 8, "widen_second": 1, "widen_third": 1, "batch_size": 4, "mirror": True}
 _SIDE = 12  # pixels; the early images are smaller still
 
 

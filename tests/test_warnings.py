@@ -36,11 +36,14 @@ def test_a_run_that_blew_up_says_so_and_returns(tiny, capsys):
 
 @pytest.mark.slow
 def test_a_run_that_learnt_nothing_says_so_and_one_that_learnt_does_not(demo, capsys):
-    short = {"subset": 0.2, "epochs": 1}
-    (note,) = train(demo, lr=1e-9, bias_lr=1e-9, **short)[1]["notes"]
-    assert "--lr" in note and note in capsys.readouterr().err
+    def zero_head(channels, classes):  # a random head can beat chance before any training
+        net = sc.SpeedyResNet(sc.settings(width=8), channels, classes)
+        nn.init.zeros_(net.head.weight)
+        return net
+
+    short = {"subset": 0.2, "epochs": 1, "make_model": zero_head}
     (note,) = train(demo, rate=lambda done: 0, **short)[1]["notes"]
-    assert "learnt nothing" in note
+    assert "learnt nothing" in note and "--lr" in note and note in capsys.readouterr().err
     assert not train(demo, **short)[1]["notes"]
 
 

@@ -53,11 +53,13 @@ Hyp = dict[str, Any]
 # Times are fractions of the run, from 0 to 1, so the whole recipe stretches with `epochs`.
 hyp: Hyp = {
     # Data
-    "epochs": 14.0,  # passes over the training set; fractions count
+    "epochs": 12.2,  # passes over the training set; fractions count
     "batch_size": 1024,  # large enough to fill an A100
     "translate": 2,  # crops shift by up to this many pixels
     "mirror": True,  # flip images left to right, in training and at test time
     "alternate_mirror": True,  # flip by turns, so that two epochs show both sides of each image
+    "brightness": 0.14,  # add up to this much to an image, in standard deviations
+    "contrast": 0.13,  # multiply an image by 1 plus or minus up to this much
     "cutmix": 3,  # side of the square that is pasted in from another image; 0 is off
     "cutmix_from": 0.6,  # CutMix waits until the net starts to overfit
     "start_scale": 0.75,  # a step at 24 pixels costs half of one at 32; 1 is off
@@ -75,16 +77,16 @@ hyp: Hyp = {
     "both_signs": True,  # the 1x1 layer after that starts as each pattern and its negative
     "widen_stem": 0.5,  # only without both_signs: that layer's channels, over `width`
     "bn_momentum": 0.4,  # high, because the weights move fast
-    "logit_scale": 1 / 9,  # small logits keep the first steps calm
+    "logit_scale": 1 / 6,  # small logits keep the first steps calm
     "pnorm": False,  # p-norm weight normalisation (see the loop); the rest was tuned without it
     # Optimisation. These rates suit only SGD on this net: another optimizer needs its own.
     "label_smoothing": 0.2,  # stops easy images from pushing their logits ever further
-    "lr": 1.64,  # the peak learning rate; BatchNorm and the small logits let it be this high
-    "bias_lr": 79.0,  # BatchNorm's biases set how sparse the activations are, and must move far
+    "lr": 2.6,  # the peak learning rate; BatchNorm and the small logits let it be this high
+    "bias_lr": 70.0,  # BatchNorm's biases set how sparse the activations are, and must move far
     "momentum": 0.85,  # Nesterov momentum; a short memory, for a short run
-    "weight_decay": 1.35e-3,  # high, as it keeps the weights small, and so quick to turn
-    "warmup": 0.23,  # the learning rate climbs until then
-    "final_lr_ratio": 0.05,  # the last learning rate over the peak; the average settles the rest
+    "weight_decay": 1e-3,  # high, as it keeps the weights small, and so quick to turn
+    "warmup": 0.15,  # the learning rate climbs until then
+    "final_lr_ratio": 0.1,  # the last learning rate over the peak; the average settles the rest
     "ema_from": 0.16,  # from then on, the net keeps being reset to its average; 1 is off
     "ema_every": 5,  # steps between blends into that exponential moving average (EMA)
     "ema_decay": 0.77,  # how much of the old average the last blend keeps
@@ -212,6 +214,13 @@ def crop(images: Tensor, reach: int) -> Tensor:
     return crops[torch.arange(count, device=images.device), :, top, left]
 
 
+def jitter(images: Tensor, h: Hyp) -> Tensor:
+    """Give each image its own brightness, and then its own contrast."""
+    shift, stretch = images.new_empty(2, len(images), 1, 1, 1).uniform_(-1, 1)
+    gain = 1 + h["contrast"] * stretch
+    return torch.addcmul(h["brightness"] * shift * gain, images, gain)  # in one pass
+
+
 def cutmix(images: Tensor, targets: Tensor, side: int) -> tuple[Tensor, Tensor]:
     """Paste in a square from the batch's previous image, and mix the two labels by area."""
     count, _, height, width = images.shape
@@ -256,6 +265,8 @@ def batches(data: Data, h: Hyp) -> Iterator[Batch]:
         if h["mirror"]:
             flipped = (ids + epoch) % 2 if h["alternate_mirror"] else torch.randint_like(ids, 2)
             images = torch.where(flipped.view(-1, 1, 1, 1) == 1, images.flip(3), images)
+        if h["brightness"] or h["contrast"]:
+            images = jitter(images, h)
         if h["cutmix"] and step / steps >= h["cutmix_from"]:
             images, targets = cutmix(images, targets, h["cutmix"])
         yield Batch(step, steps, ids, images, targets)
@@ -361,8 +372,8 @@ def check_settings(h: Hyp, side: int = 32) -> None:
     limits = {
         "epochs batch_size width widen_stem widen_second widen_third ema_every": (1e-9, 1e9),
         "lr bias_lr loss_scale logit_scale whiten_eps bn_momentum": (1e-9, 1e9),
-        "weight_decay ema_warmup whiten_images eval_every": (0, 1e9),
-        "cutmix_from start_scale grow_until bn_momentum label_smoothing": (0, 1),
+        "weight_decay brightness ema_warmup whiten_images eval_every": (0, 1e9),
+        "contrast cutmix_from start_scale grow_until bn_momentum label_smoothing": (0, 1),
         "momentum warmup final_lr_ratio ema_from ema_decay": (0, 1),
         "translate cutmix": (0, side - 1),
     }

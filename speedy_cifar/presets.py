@@ -23,6 +23,8 @@ _HLB: Hyp = {
     "batch_size": 1024,
     "translate": 2,
     "alternate_mirror": False,
+    "brightness": 0.0,
+    "contrast": 0.0,
     "cutmix": 3,
     "cutmix_from": 384 / 605,  # after 8 epochs of 48 steps
     "start_scale": 1.0,

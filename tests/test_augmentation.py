@@ -81,8 +81,9 @@ def test_cutmix_starts_at_its_fraction_of_any_run(epochs):
     assert mixed == [step >= 0.6 * epochs for step in range(epochs)]
 
 
-def test_brightness_and_then_contrast():
-    (batch,) = loader_of(images := noise(400), "fast", brightness=0.14, contrast=0.13)
+@pytest.mark.parametrize("recipe", ["speedy", "fast"])
+def test_brightness_and_then_contrast(recipe):
+    (batch,) = loader_of(images := noise(400), recipe, brightness=0.14, contrast=0.13)
     oracles.check_jitter(batch.images, images[batch.ids])
 
 

@@ -54,7 +54,7 @@ Hyp = dict[str, Any]
 hyp: Hyp = {
     # Data
     "epochs": 12.0,  # ten of them see half of the set, so the work is that of seven
-    "batch_size": 1536,  # fewer, larger steps spread Muon's fixed cost
+    "batch_size": 1536,  # large, to spread Muon's fixed cost; scale `lr` and `bias_lr` with it
     "full_epochs": 2,  # these see every image, to learn which are hard
     "sample_share": 0.5,  # the rest draw this share of the images, in batches that much smaller
     "hard_examples": True,  # and draw each image by its last error, not uniformly

@@ -270,9 +270,7 @@ class batches:
         self.data, self.h = data, h
         self.per_epoch, self.steps = schedule(data, h)
         self.label_probs = data.train_images.new_zeros(len(data.train_images))  # see `grade`
-        self.flipped = (
-            torch.rand_like(self.label_probs) < 0.5
-        )  # which way round each was last shown
+        self.flipped = torch.rand_like(self.label_probs) < 0.5  # how each was last shown
 
     def __iter__(self) -> Iterator[Batch]:
         step = 0

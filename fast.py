@@ -682,7 +682,8 @@ def main() -> None:
         for seed in range(args.seed, args.seed + args.runs):
             run = speedrun(data, seed)
             even_guess = math.log(data.classes)  # the loss of a net that knows nothing
-            if not F.cross_entropy(run.logits, data.test_labels) < 10 * even_guess:
+            slack = 100 if schedule(data, hyp)[1] < 20 else 10  # at first, BatchNorm's means lag
+            if not F.cross_entropy(run.logits, data.test_labels) < slack * even_guess:
                 raise FloatingPointError("this run blew up; lower the learning rates")
             scores.append(run.accuracy)
     except FloatingPointError as error:

@@ -176,6 +176,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.stock
 def test_they_leave_out_a_layer_that_they_do_not_compute(card, change):
     net, x = FAST.SpeedyResNet(sc.settings("fast", **SMALL)), torch.randn(4, 3, 32, 32)
     norms = sum(isinstance(layer, nn.BatchNorm2d) for layer in net.modules())

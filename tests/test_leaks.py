@@ -118,6 +118,7 @@ def test_about_a_tenth_is_held_out_wherever_a_group_of_copies_falls(copies):
 @pytest.mark.parametrize("split", [False, True])
 @pytest.mark.parametrize("loaded", [False, True])
 @pytest.mark.parametrize("validation", [0, 0.25])
+@pytest.mark.stock
 def test_every_id_names_its_own_file(tmp_path, split, loaded, validation):
     write_folders(tmp_path / ("train" if split else ""), X[:60], Y[:60])
     if split:

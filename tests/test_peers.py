@@ -71,6 +71,7 @@ def test_airbench_has_its_own_net_and_schedule(few, name, steps):
 @pytest.mark.parametrize(
     "name, steps, pflop", [("Fulcrum, the record", 284, 0.22), ("airbench94_muon", 200, 0.29)]
 )
+@pytest.mark.stock
 def test_the_others_do_their_published_work(name, steps, pflop):
     counted = cost.count(script_for("fast")[1], sc.settings("fast", **peers.IN_OUR_SETTINGS[name]))
     assert counted["steps"] == steps

@@ -67,6 +67,7 @@ def test_every_line_is_read_whole(release, capsys):
 
 
 @every_stored_run
+@pytest.mark.stock
 def test_a_checkpoint_scores_as_it_did(stored, capsys, release, recipe):
     net, record = sc.load_checkpoint(f"{recipe}.pt")
     data = sc.load_data("set.npz")
@@ -83,6 +84,7 @@ def test_a_checkpoint_scores_as_it_did(stored, capsys, release, recipe):
 
 
 @every_stored_run
+@pytest.mark.stock
 def test_a_checkpoint_is_fine_tuned(stored, release, recipe):
     net, record = train("set.npz", start_from=f"{recipe}.pt", **pin.SMALL)
     assert record["recipe"] == recipe
@@ -92,6 +94,7 @@ def test_a_checkpoint_is_fine_tuned(stored, release, recipe):
 
 @pytest.mark.parametrize("recipe", ["speedy", "fast"])
 @pytest.mark.parametrize("release", RELEASES[3:])
+@pytest.mark.stock
 def test_fine_tuning_converts_the_old_units(stored, release, recipe):
     old = RECORDS[release, recipe]["hyp"]
     h = train("set.npz", start_from=f"{recipe}.pt", **pin.SMALL)[1]["hyp"]
@@ -105,6 +108,7 @@ def test_fine_tuning_converts_the_old_units(stored, release, recipe):
 
 
 @pytest.mark.parametrize("mix", json.loads((folder_of(RELEASES[0]) / "mixes.logits").read_text()))
+@pytest.mark.stock
 def test_a_checkpoint_of_any_mix_of_flags_gives_its_logits_and_is_fine_tuned(stored, mix):
     images = torch.tensor(np.load("set.npz")["x_test"][:3]).permute(0, 3, 1, 2)
     then = torch.tensor(json.loads((stored / "mixes.logits").read_text())[mix])
@@ -115,6 +119,7 @@ def test_a_checkpoint_of_any_mix_of_flags_gives_its_logits_and_is_fine_tuned(sto
 
 
 @pytest.mark.parametrize("release", RELEASES[2:])
+@pytest.mark.stock
 def test_new_scores_are_added_after_the_old_and_have_their_keys(stored):
     before = lines_of(stored / "scores.jsonl")
     assert main([*pin.WHERE, "--load", before[0]["checkpoint"]]) == 0

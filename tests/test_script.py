@@ -91,8 +91,10 @@ BAD_VALUES = [
 
 
 @pytest.mark.parametrize("words, cause", BAD_VALUES)
-def test_a_bad_value_is_one_line_and_is_never_handed_over(command, capsys, patch, words, cause):
-    patch("parse", lambda *_: pytest.fail("it was handed over"))
+def test_a_bad_value_is_one_line_and_is_never_handed_over(
+    command, capsys, monkeypatch, words, cause
+):
+    monkeypatch.setattr("speedy_cifar.command.parse", lambda *_: pytest.fail("it was handed over"))
     assert command(*words.split()) == 2
     assert one_line(capsys, cause).count("\n") == 1
 

@@ -22,6 +22,7 @@ def seen_by(data, recipe="speedy", **options):
 
 @pytest.mark.parametrize("form", ["Data", "four arrays", "two arrays", "unsplit file"])
 @pytest.mark.parametrize("changes", [{}, {"validation": 0.25, "subset": 0.75}])
+@pytest.mark.stock
 def test_every_id_names_the_callers_own_row(tiny, tmp_path, form, changes):
     images, labels = tiny[:2]
     np.savez(path := tmp_path / "set.npz", x=images.numpy(), y=labels.numpy())

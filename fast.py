@@ -327,7 +327,7 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     A step turns each singular value s into a*s + b*s^3 + c*s^5. That multiplies a small one by
     3.5, and keeps a large one near 1. The result is rough, and rough is enough.
     """
-    a, b, c = 3.4576, -4.7391, 2.0843
+    a, b, c = 3.4576, -4.7391, 2.0843  # for three steps at most; a fourth would overshoot
     norms = matrices.norm(dim=(1, 2), keepdim=True) + 1e-10
     x = (matrices / norms).to(dtype)  # now no singular value is above 1, so fp16 can hold them
     for _ in range(3):

@@ -15,6 +15,8 @@ from speedy_cifar.scripts import script_for
 
 ROOT = Path(__file__).resolve().parents[1]
 SMALL = {"width": 8, "batch_size": 32, "epochs": 2, "mirror": True}
+# With these, a batch shows the images of the set as they are.
+STILL = {"translate": 0, "mirror": False, "cutmix": 0, "brightness": 0, "contrast": 0}
 FLAGS = "--width 8 --batch-size 32 --epochs 2 --mirror --device cpu --precision fp32".split()
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES)

@@ -8,10 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import oracles
-from tests.helpers import FAST, SCRIPT, module_of
+from tests.helpers import FAST, SCRIPT, STILL, module_of
 
 pytestmark = pytest.mark.stock
-STILL = {"translate": 0, "mirror": False, "cutmix": 0, "brightness": 0, "contrast": 0}
 
 
 def loader_of(images, recipe="speedy", **changes):

@@ -66,7 +66,7 @@ def test_it_counts_alone_with_out_in_a_sweep_and_on_the_tuned_path(
 
 
 OF_MUON = {  # each edit, and whether Muon's kernels can follow it
-    "more steps": (("range(3)", "range(5)"), True),
+    "fewer steps": (("range(3)", "range(2)"), True),
     "a scale by the shape": (("    return x\n", "    return x * x.shape[2] / 100\n"), False),
     "chance": (("    return x\n", "    return x * random.uniform(0.999, 1)\n"), False),
     "no Nesterov": (('weight.grad + group["momentum"] * velocity', "velocity"), False),

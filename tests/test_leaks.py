@@ -11,7 +11,7 @@ from speedy_cifar.command import main
 from speedy_cifar.data.arrays import make_data
 from speedy_cifar.data.sets import Data
 from tests.datasets import arrays, write_folders
-from tests.helpers import as_in, one_line, train
+from tests.helpers import STILL, as_in, one_line, train
 
 X, Y = arrays(200, (12, 12, 3), 4)
 
@@ -133,8 +133,7 @@ def test_every_id_names_its_own_file(tmp_path, split, loaded, validation):
         torch.testing.assert_close(shown[-1], as_in(run, pictures(run.batch.ids)))
 
     own = {"augment": lambda x, y: shown.append(x) or (x, y), "callback": check}
-    still = {"translate": 0, "mirror": False, "cutmix": 0, "validation": validation}
-    net, record = train(data if loaded else tmp_path, **own, **still)
+    net, record = train(data if loaded else tmp_path, **own, **STILL, validation=validation)
     logits = sc.predict(net, record, pictures(record["scored_ids"]), "cpu")
     torch.testing.assert_close(logits, record["logits"])
 

@@ -9,9 +9,7 @@ import torch.nn.functional as F
 
 import speedy_cifar as sc
 from speedy_cifar.data.arrays import make_data
-from tests.helpers import SMALL, Watch, as_in, train
-
-STILL = {"translate": 0, "mirror": False, "cutmix": 0}  # so that a batch shows the set's images
+from tests.helpers import SMALL, STILL, Watch, as_in, train
 
 
 def seen_by(data, recipe="speedy", **options):

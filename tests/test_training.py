@@ -84,7 +84,9 @@ def test_colour_alone_does_not_separate_the_demo(demo):
 @pytest.mark.slow
 @pytest.mark.cifar
 def test_one_narrow_epoch_of_cifar_learns(cifar):
-    record = train(cifar, width=16, batch_size=100, epochs=1, precision="auto")[1]
+    h, smaller = sc.settings(), (100 / 1024) ** 0.5  # as the package scales the rates with a batch
+    rates = {key: h[key] * smaller for key in ("lr", "bias_lr")}
+    record = train(cifar, width=16, batch_size=100, epochs=1, precision="auto", **rates)[1]
     assert record["accuracy"] > 0.725
 
 

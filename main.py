@@ -4,8 +4,8 @@
 # ///
 """Train a small ResNet from scratch to 94% on CIFAR-10. It is built for one A100, in fp16.
 
-One run on a CPU in bf16 scored 94.10% with test-time augmentation (TTA), and 93.16% without.
-It is 0.33 PFLOP of work. Its time on a GPU is not yet measured.
+Four runs on CPUs averaged 94.15% with test-time augmentation (TTA), and three 93.38% without.
+A run is 0.33 PFLOP of work. Its time on a GPU is not yet measured.
 
     python main.py                        # finds CIFAR-10, or downloads it
     python main.py --width 32 --runs 5    # every key of `hyp` is a flag

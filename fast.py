@@ -347,15 +347,17 @@ class Muon(Optimizer):
     def __init__(self, weights: list[Any], dtype: torch.dtype, **settings: float) -> None:
         super().__init__(weights, settings)
         (group,) = self.param_groups
-        self.velocities = {weight: torch.zeros_like(weight) for weight in group["params"]}
+        for weight in group["params"]:
+            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
         self.dtype = dtype  # of the matrix products
         self.rescaled_at = -1
 
     @torch.no_grad()
     def step(self) -> None:
         (group,) = self.param_groups
-        for weight, velocity in self.velocities.items():
+        for weight in group["params"]:
             if weight.grad is not None:
+                velocity = self.state[weight]["momentum_buffer"]
                 velocity.mul_(group["momentum"]).add_(weight.grad)
                 update = weight.grad + group["momentum"] * velocity  # Nesterov: look a step ahead
                 update = orthogonalise(update.flatten(1)[None], self.dtype)  # a row for each filter
@@ -368,7 +370,7 @@ class Muon(Optimizer):
         # Often at first, to learn fast; rarely later, so that the effective learning rate falls.
         if step - self.rescaled_at >= 2 + step // 18:  # the gap widens from 2 steps to over 20
             self.rescaled_at = step
-            for weight in self.velocities:
+            for weight in self.param_groups[0]["params"]:
                 weight.mul_(math.sqrt(len(weight)) / weight.norm().clamp(min=1e-12))
 
 

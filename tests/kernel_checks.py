@@ -126,10 +126,11 @@ class Checks:
         step = MuonStep(muon, graphed=self.device == "cuda")
         for weight, (_, grad, old) in zip(weights, noise, strict=True):
             weight.grad = torch.empty_like(weight).copy_(grad)
-            muon.velocities[weight].copy_(old)
+            muon.state[weight]["momentum_buffer"].copy_(old)
         step()
         assert step.steps_taken == 1
         for weight, (before, grad, old) in zip(weights, noise, strict=True):
-            close(muon.velocities[weight], 0.6 * old.double() + grad, torch.float32)
+            velocity = muon.state[weight]["momentum_buffer"]
+            close(velocity, 0.6 * old.double() + grad, torch.float32)
             update = oracles.newton_schulz((grad + 0.6 * (0.6 * old + grad)).flatten(1))
             close(weight.detach(), (before - 0.2 * update.view_as(before)) * 0.98, torch.float32)

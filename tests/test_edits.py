@@ -1,5 +1,6 @@
 """An edit of a script counts however the script is run, or else it is refused."""
 
+import copy
 import json
 from pathlib import Path
 
@@ -110,6 +111,21 @@ CALLS, Muon.step = [], step"""
     calls = []
     train(tiny, "fast", callback=hook_at_3)
     assert calls == [3, 4, 5, 6, 7]
+
+
+def test_momentum_that_is_loaded_into_muon_counts_on_the_tuned_path(tiny, card):
+    def load_at_3(run):
+        if run.step == 3:
+            saved = copy.deepcopy(run.optimizers[1].state_dict())
+            for state in saved["state"].values():
+                state["momentum_buffer"].neg_()
+            run.optimizers[1].load_state_dict(saved)
+
+    brief = {"epochs": 1, "start_scale": 1.0, "stem_bias_steps": 0}
+    ways = {"callback": load_at_3}, {"callback": load_at_3, **PLAIN}, PLAIN
+    nets = [train(tiny, "fast", **brief, **way)[0] for way in ways]
+    tuned, plain, unloaded = (net.groups[1].conv1.weight for net in nets)
+    assert card["muon"] and (tuned - plain).norm() < (unloaded - plain).norm() / 10
 
 
 DOCUMENTED = documented_edits()

@@ -1,3 +1,4 @@
+import copy
 import math
 
 import numpy as np
@@ -91,6 +92,20 @@ def test_muon_orthogonalises_nesterovs_update():
             plain[i] = (plain[i] - 0.2 * update.view(shapes[i])) * (1 - 0.2 * 0.01)
         muon.step()
     torch.testing.assert_close(weights, plain, atol=1e-4, rtol=1e-4)
+
+
+def test_muon_goes_on_from_its_state_dict():
+    rates = {"lr": 0.2, "momentum": 0.655, "weight_decay": 0.01}
+    weight, grads = torch.randn(8, 4, 3, 3), torch.randn(2, 8, 4, 3, 3)
+    muon = FAST.Muon([weight], torch.float32, **rates)
+    weight.grad = grads[0]
+    muon.step()
+    resumed = FAST.Muon([its_copy := weight.clone()], torch.float32, **rates)
+    resumed.load_state_dict(copy.deepcopy(muon.state_dict()))
+    weight.grad = its_copy.grad = grads[1]
+    muon.step()
+    resumed.step()
+    assert its_copy.equal(weight)
 
 
 def test_muon_rescales_often_and_then_rarely():

@@ -77,8 +77,9 @@ def _apply_update(
 def _plain_step(self: Any) -> None:
     # This is never run. It is what the kernels compute, for `_step_of` to compare with.
     (group,) = self.param_groups
-    for weight, velocity in self.velocities.items():
+    for weight in group["params"]:
         if weight.grad is not None:
+            velocity = self.state[weight]["momentum_buffer"]
             velocity.mul_(group["momentum"]).add_(weight.grad)
             update = weight.grad + group["momentum"] * velocity
             update = orthogonalise(update.flatten(1)[None], self.dtype)  # type: ignore[name-defined]  # noqa: F821
@@ -97,6 +98,11 @@ def _step_of(muon: Any) -> Any:
     if "step" in vars(muon) or any(getattr(ours, part) != getattr(theirs, part) for part in parts):
         raise ValueError("Muon's step has been edited")
     return step
+
+
+def _velocities(muon: Any) -> dict[Tensor, Tensor]:
+    """By weight. `load_state_dict` puts new tensors in their place."""
+    return {w: muon.state[w]["momentum_buffer"] for w in muon.param_groups[0]["params"]}
 
 
 class _Stack:
@@ -129,8 +135,9 @@ class MuonStep:
 
     def __init__(self, muon: Any, graphed: bool) -> None:
         self.muon, self.plain, self.names = muon, muon.step, _step_of(muon).__globals__
-        self.weights = list(muon.velocities)
-        if not all(map(_suits, [*self.weights, *muon.velocities.values()])):
+        self.velocities = _velocities(muon)
+        self.weights = list(self.velocities)
+        if not all(map(_suits, [*self.weights, *self.velocities.values()])):
             raise ValueError("a convolution's inputs are not a multiple of 8")
         self.frozen = Frozen(nn.ParameterList(self.weights), self.names, "orthogonalise")
         self.held = self._held()
@@ -139,7 +146,7 @@ class MuonStep:
         narrow = [weight for weight in self.weights if len(weight) < widest]
         wide = [weight for weight in self.weights if len(weight) == widest]
         parts = [ws[i : i + _AT_ONCE] for ws in (narrow, wide) for i in range(0, len(ws), _AT_ONCE)]
-        self.stacks = [_Stack(weights, muon.velocities) for weights in parts]
+        self.stacks = [_Stack(weights, self.velocities) for weights in parts]
         self.weights = [weight for stack in self.stacks for weight in stack.weights]
         self.grads = [grad for stack in self.stacks for grad in stack.grads]
         self.settings = self.weights[0].new_zeros(len(_SETTINGS))
@@ -156,7 +163,7 @@ class MuonStep:
         """All else that the graph depends on. A step with a hook is left to the script."""
         muon = self.muon
         hooks = len(muon._optimizer_step_pre_hooks) + len(muon._optimizer_step_post_hooks)
-        return [hooks, muon.dtype, len(muon.param_groups), *map(id, muon.velocities.values())]
+        return [hooks, muon.dtype, len(muon.param_groups), *map(id, _velocities(muon).values())]
 
     @torch.no_grad()
     def _work(self) -> None:
@@ -182,7 +189,7 @@ class MuonStep:
     @contextlib.contextmanager
     def _undone(self) -> Iterator[Callable[[], list[Tensor]]]:
         """Yields a function that gives how far the weights and the momentum have moved."""
-        state = [tensor.detach() for tensor in (*self.weights, *self.muon.velocities.values())]
+        state = [tensor.detach() for tensor in (*self.weights, *self.velocities.values())]
         before = [tensor.clone() for tensor in state]
         try:
             yield lambda: list(map(torch.sub, state, before))

@@ -4,7 +4,7 @@
 # ///
 """Train a small ResNet from scratch to 94% on CIFAR-10. It is built for one A100, in fp16.
 
-Six runs on CPUs averaged 94.15% with test-time augmentation (TTA), and five 93.33% without.
+Eight runs on CPUs averaged 94.14% with test-time augmentation (TTA), and seven 93.32% without.
 A run is 0.33 PFLOP of work. Its time on a GPU is not yet measured.
 
     python main.py                        # finds CIFAR-10, or downloads it

@@ -59,6 +59,7 @@ hyp: Hyp = {
     "full_epochs": 2,  # these see every image, to learn which are hard
     "sample_share": 0.5,  # the rest draw this share of the images, in batches that much smaller
     "hard_examples": True,  # and draw each image by its last error, not uniformly
+    "by_turns": False,  # meet each image's chance by turns, and not by lot
     "translate": 2,  # crops shift by up to this many pixels
     "mirror": True,  # flip images left to right, in training and at test time
     "alternate_mirror": True,  # flip by turns, so that two showings cover both sides of an image
@@ -66,6 +67,7 @@ hyp: Hyp = {
     "contrast": 0.13,  # multiply an image by 1 plus or minus up to this much
     "cutmix": 0,  # side of a square that is pasted in from another image; for longer runs
     "start_scale": 0.75,  # a step at 24 pixels costs half of one at 32; 1 is off
+    "middle_scale": 0.875,  # the size in the second half of the time until `grow_until`
     "grow_until": 0.62,  # from then on, images have their full size
     # Network
     "width": 64,  # channels of the first group
@@ -74,6 +76,8 @@ hyp: Hyp = {
     "activation": "silu",  # the groups' activation, from ACTIVATIONS
     "residual": False,  # add each group's second convolution to its input
     "dirac": True,  # convolutions start as the identity, which does a shortcut's job
+    "dct": False,  # the other filters start as cosine patterns
+    "head_mean": False,  # the head reads each feature's mean, added to its maximum
     "whiten": True,  # decorrelate 2x2 patches of pixels in the first layer
     "whiten_images": 5000,  # plenty to fit a 12x12 matrix to; 0 is all
     "whiten_eps": 5e-4,  # keeps the weakest patterns, mostly noise, from being blown up
@@ -143,6 +147,17 @@ def whitening(images: Tensor, h: Hyp) -> Tensor:
     return filters.reshape(len(filters), -1, 2, 2)
 
 
+def start_as_cosines(filters: Tensor) -> None:
+    """Each filter becomes one 3x3 DCT pattern, over a random orthogonal mix of the channels."""
+    waves = torch.cos(math.pi / 3 * torch.arange(3)[:, None] * (torch.arange(3) + 0.5))
+    waves = F.normalize(waves)  # (3, 3)
+    patterns = torch.kron(waves, waves).view(9, 1, 3, 3)
+    for index, pattern in enumerate(patterns):
+        share = filters[index::9]
+        mix = nn.init.orthogonal_(torch.empty(share.shape[:2]))
+        share.copy_(mix[:, :, None, None] * pattern / math.sqrt(3))  # the usual start's norm
+
+
 class Group(nn.Module):
     """Convolve and halve the map; then convolve again."""
 
@@ -176,6 +191,7 @@ class SpeedyResNet(nn.Module):
         self.head = nn.Linear(third, classes, bias=False)
         self.logit_scale = h["logit_scale"] / third  # so that one `lr` suits every width
 
+        self.head_mean = h["head_mean"]
         self.set_filters(torch.eye(4 * channels))  # until `make_net` fits the whitening
         self.whiten.weight.requires_grad = False
         nn.init.normal_(self.head.weight, std=1 / 32)
@@ -185,6 +201,8 @@ class SpeedyResNet(nn.Module):
             if isinstance(layer, nn.Conv2d) and h["dirac"]:  # the first filters pass their input on
                 for filters in layer.weight.data.chunk(layer.groups):  # one, unless it is grouped
                     nn.init.dirac_(filters[: filters.shape[1]])  # the other filters stay random
+                    if h["dct"] and len(filters) > filters.shape[1]:
+                        start_as_cosines(filters[filters.shape[1] :])
 
     def set_filters(self, filters: Tensor) -> None:
         """The GELU drops what is negative, so each filter has a negated copy to carry that."""
@@ -194,6 +212,8 @@ class SpeedyResNet(nn.Module):
         maps = self.groups(F.gelu(self.whiten(images)))
         places = maps.permute(0, 2, 3, 1).flatten(1, 2)  # (B, 9, 256)
         features = places.max(1).values  # (B, 256): each feature's best match, wherever it is
+        if self.head_mean:
+            features = features + places.mean(1)
         return self.head(features) * self.logit_scale
 
 
@@ -250,7 +270,7 @@ def shrink(images: Tensor, progress: float, h: Hyp) -> Tensor:
     """24 pixels a side, then 28, then all 32. Coarse shapes are learnt first, and cost less."""
     if progress >= h["grow_until"] or h["start_scale"] == 1:
         return images
-    scale = h["start_scale"] if progress < h["grow_until"] / 2 else (h["start_scale"] + 1) / 2
+    scale = h["start_scale"] if progress < h["grow_until"] / 2 else h["middle_scale"]
     size = [max(9, round(side * scale)) for side in images.shape[2:]]  # the net needs 9 pixels
     # This equals `F.interpolate(images, ...)`, but CUDA resizes in parallel only from 16 channels
     # up. So the batch goes in as one image of B * 3 channels.
@@ -272,6 +292,7 @@ class batches:
         self.per_epoch, self.steps = schedule(data, h)
         self.label_probs = data.train_images.new_zeros(len(data.train_images))  # see `grade`
         self.flipped = torch.rand_like(self.label_probs) < 0.5  # how each was last shown
+        self.credit = torch.rand_like(self.label_probs) if h["by_turns"] else None
 
     def __iter__(self) -> Iterator[Batch]:
         step = 0
@@ -300,6 +321,11 @@ class batches:
                 target = 1 - h["label_smoothing"] * (1 - 1 / self.data.classes)  # when smoothed
                 errors = 1 - (self.label_probs / target).clamp(max=1)
                 keys /= errors + 0.02  # easy images must still come now and then
+                if self.credit is not None:
+                    last_key = keys.kthvalue(self.per_epoch * size).values
+                    self.credit += 1 - torch.exp(-(errors + 0.02) * last_key)  # its chance by lot
+                    keys = -self.credit
+                    self.credit[keys.argsort()[: self.per_epoch * size]] -= 1
         ids = keys.argsort()[: self.per_epoch * size]
         return ids[torch.randperm(len(ids), device=ids.device)].view(self.per_epoch, size)
 

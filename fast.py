@@ -59,16 +59,14 @@ hyp: Hyp = {
     "full_epochs": 2,  # these see every image, to learn which are hard
     "sample_share": 0.5,  # the rest draw this share of the images, in batches that much smaller
     "hard_examples": True,  # and draw each image by its last error, not uniformly
-    "by_turns": False,  # meet each image's chance by turns, and not by lot
     "translate": 2,  # crops shift by up to this many pixels
     "mirror": True,  # flip images left to right, in training and at test time
     "alternate_mirror": True,  # flip by turns, so that two showings cover both sides of an image
     "brightness": 0.14,  # add up to this much to an image, in standard deviations
     "contrast": 0.13,  # multiply an image by 1 plus or minus up to this much
     "cutmix": 0,  # side of a square that is pasted in from another image; for longer runs
-    "start_scale": 0.75,  # a step at 24 pixels costs half of one at 32; 1 is off
-    "middle_scale": 0.875,  # the size in the second half of the time until `grow_until`
-    "grow_until": 0.62,  # from then on, images have their full size
+    "start_scale": 0.54,  # a step at 17 pixels costs under a third of one at 32; 1 is off
+    "grow_until": 0.55,  # from then on, images have their full size
     # Network
     "width": 64,  # channels of the first group
     "widen_second": 4.0,  # the second group has this many times as many
@@ -76,8 +74,6 @@ hyp: Hyp = {
     "activation": "silu",  # the groups' activation, from ACTIVATIONS
     "residual": False,  # add each group's second convolution to its input
     "dirac": True,  # convolutions start as the identity, which does a shortcut's job
-    "dct": False,  # the other filters start as cosine patterns
-    "head_mean": False,  # the head reads each feature's mean, added to its maximum
     "whiten": True,  # decorrelate 2x2 patches of pixels in the first layer
     "whiten_images": 5000,  # plenty to fit a 12x12 matrix to; 0 is all
     "whiten_eps": 5e-4,  # keeps the weakest patterns, mostly noise, from being blown up
@@ -86,14 +82,14 @@ hyp: Hyp = {
     # Optimisation. These rates suit only these optimizers on this net: another needs its own.
     "label_smoothing": 0.09,  # a little, as a short run has little time to grow overconfident
     "muon": True,  # Muon trains the convolutions; without it SGD does, at `lr`
-    "muon_lr": 0.16,  # its peak learning rate
+    "muon_lr": 0.24,  # its peak learning rate
     "muon_momentum": 0.655,  # its Nesterov momentum; a short memory, for a short run
     "muon_weight_decay": 1.6e-3,  # a step shrinks its weights by their rate times this
     "muon_rescale": True,  # pull its weights back to a fixed norm, so that its rate holds
-    "lr": 0.8122,  # SGD's peak learning rate, for the head
-    "bias_lr": 88.0,  # biases set how sparse the activations are, and must move far
+    "lr": 0.4,  # SGD's peak learning rate, for the head
+    "bias_lr": 35.0,  # biases set how sparse the activations are, and must move far
     "momentum": 0.825,  # SGD's Nesterov momentum
-    "weight_decay": 1.97e-3,  # SGD's, which adds this share of each parameter to its gradient
+    "weight_decay": 4e-3,  # SGD's, which adds this share of each parameter to its gradient
     "stem_bias_steps": 7,  # the whitening's bias learns for this long, and is then frozen
     "decay_until": 0.91,  # the learning rates fall from the first step until then
     "final_lr_ratio": 0.05,  # the last learning rate over the peak; the average settles the rest
@@ -147,17 +143,6 @@ def whitening(images: Tensor, h: Hyp) -> Tensor:
     return filters.reshape(len(filters), -1, 2, 2)
 
 
-def start_as_cosines(filters: Tensor) -> None:
-    """Each filter becomes one 3x3 DCT pattern, over a random orthogonal mix of the channels."""
-    waves = torch.cos(math.pi / 3 * torch.arange(3)[:, None] * (torch.arange(3) + 0.5))
-    waves = F.normalize(waves)  # (3, 3)
-    patterns = torch.kron(waves, waves).view(9, 1, 3, 3)
-    for index, pattern in enumerate(patterns):
-        share = filters[index::9]
-        mix = nn.init.orthogonal_(torch.empty(share.shape[:2]))
-        share.copy_(mix[:, :, None, None] * pattern / math.sqrt(3))  # the usual start's norm
-
-
 class Group(nn.Module):
     """Convolve and halve the map; then convolve again."""
 
@@ -191,7 +176,6 @@ class SpeedyResNet(nn.Module):
         self.head = nn.Linear(third, classes, bias=False)
         self.logit_scale = h["logit_scale"] / third  # so that one `lr` suits every width
 
-        self.head_mean = h["head_mean"]
         self.set_filters(torch.eye(4 * channels))  # until `make_net` fits the whitening
         self.whiten.weight.requires_grad = False
         nn.init.normal_(self.head.weight, std=1 / 32)
@@ -201,8 +185,6 @@ class SpeedyResNet(nn.Module):
             if isinstance(layer, nn.Conv2d) and h["dirac"]:  # the first filters pass their input on
                 for filters in layer.weight.data.chunk(layer.groups):  # one, unless it is grouped
                     nn.init.dirac_(filters[: filters.shape[1]])  # the other filters stay random
-                    if h["dct"] and len(filters) > filters.shape[1]:
-                        start_as_cosines(filters[filters.shape[1] :])
 
     def set_filters(self, filters: Tensor) -> None:
         """The GELU drops what is negative, so each filter has a negated copy to carry that."""
@@ -212,8 +194,6 @@ class SpeedyResNet(nn.Module):
         maps = self.groups(F.gelu(self.whiten(images)))
         places = maps.permute(0, 2, 3, 1).flatten(1, 2)  # (B, 9, 256)
         features = places.max(1).values  # (B, 256): each feature's best match, wherever it is
-        if self.head_mean:
-            features = features + places.mean(1)
         return self.head(features) * self.logit_scale
 
 
@@ -267,10 +247,11 @@ def jitter(images: Tensor, h: Hyp) -> Tensor:
 
 
 def shrink(images: Tensor, progress: float, h: Hyp) -> Tensor:
-    """24 pixels a side, then 28, then all 32. Coarse shapes are learnt first, and cost less."""
+    """17 pixels a side, then 25, then all 32. Coarse shapes are learnt first, and cost less."""
     if progress >= h["grow_until"] or h["start_scale"] == 1:
         return images
-    scale = h["start_scale"] if progress < h["grow_until"] / 2 else h["middle_scale"]
+    scale = h["start_scale"] if progress < h["grow_until"] / 2 else (h["start_scale"] + 1) / 2
+    # The whitening takes a pixel off 17 and 25, and the pools then halve the rest with no waste.
     size = [max(9, round(side * scale)) for side in images.shape[2:]]  # the net needs 9 pixels
     # This equals `F.interpolate(images, ...)`, but CUDA resizes in parallel only from 16 channels
     # up. So the batch goes in as one image of B * 3 channels.
@@ -292,15 +273,15 @@ class batches:
         self.per_epoch, self.steps = schedule(data, h)
         self.label_probs = data.train_images.new_zeros(len(data.train_images))  # see `grade`
         self.flipped = torch.rand_like(self.label_probs) < 0.5  # how each was last shown
-        self.credit = torch.rand_like(self.label_probs) if h["by_turns"] else None
 
     def __iter__(self) -> Iterator[Batch]:
         step = 0
         while step < self.steps:
             plan = self.choose(epoch=step // self.per_epoch)[: self.steps - step]
-            for several in plan.split(8):  # (8, B): Python's cost is that of one batch
+            size = plan.shape[1]
+            at_once = 8 * self.h["batch_size"] // size  # more batches, if they are smaller
+            for several in plan.split(at_once):  # Python's cost is that of one batch
                 images, targets = self.augment(several.flatten())
-                size = several.shape[1]
                 for batch in zip(several, images.split(size), targets.split(size), strict=True):
                     yield Batch(step, self.steps, *batch)
                     step += 1
@@ -321,11 +302,6 @@ class batches:
                 target = 1 - h["label_smoothing"] * (1 - 1 / self.data.classes)  # when smoothed
                 errors = 1 - (self.label_probs / target).clamp(max=1)
                 keys /= errors + 0.02  # easy images must still come now and then
-                if self.credit is not None:
-                    last_key = keys.kthvalue(self.per_epoch * size).values
-                    self.credit += 1 - torch.exp(-(errors + 0.02) * last_key)  # its chance by lot
-                    keys = -self.credit
-                    self.credit[keys.argsort()[: self.per_epoch * size]] -= 1
         ids = keys.argsort()[: self.per_epoch * size]
         return ids[torch.randperm(len(ids), device=ids.device)].view(self.per_epoch, size)
 
@@ -455,6 +431,11 @@ def lookahead(net: nn.Module, ema: dict[str, Tensor], decay: float) -> None:
     torch._foreach_copy_(list(live.values()), list(ema.values()))
 
 
+def decline(time: float, until: float, to: float) -> float:
+    """A factor that falls from 1 in a straight line, and then stays."""
+    return 1 - (1 - to) * time / until if time < until else to
+
+
 def train_steps(
     net: nn.Module, optimizers: list[Optimizer], criterion: Callable, loader: batches, h: Hyp
 ) -> Iterator[Tensor]:
@@ -479,9 +460,9 @@ def train_steps(
         grads = [p.grad for p in parameters if p.grad is not None]
         torch._foreach_div_(grads, h["loss_scale"])  # their true size again: clip or log them here
 
-        # The rates fall in straight lines. Muon's steps have a fixed size, so it needs no warm-up.
-        factor = float(np.interp(progress, [0, h["decay_until"]], [1, h["final_lr_ratio"]]))
-        stem_factor = float(np.interp(batch.step, [0, h["stem_bias_steps"]], [1, 0]))
+        # The rates only fall. Muon's steps have a fixed size, so it needs no warm-up.
+        factor = decline(progress, h["decay_until"], to=h["final_lr_ratio"])
+        stem_factor = decline(batch.step, h["stem_bias_steps"], to=0.0)
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 peak = group.setdefault("peak_lr", group["lr"])

@@ -65,8 +65,8 @@ hyp: Hyp = {
     "brightness": 0.14,  # add up to this much to an image, in standard deviations
     "contrast": 0.13,  # multiply an image by 1 plus or minus up to this much
     "cutmix": 0,  # side of a square that is pasted in from another image; for longer runs
-    "start_scale": 0.54,  # a step at 17 pixels costs under a third of one at 32; 1 is off
-    "grow_until": 0.55,  # from then on, images have their full size
+    "start_scale": 0.75,  # a step at 24 pixels costs half of one at 32; 1 is off
+    "grow_until": 0.62,  # from then on, images have their full size
     # Network
     "width": 64,  # channels of the first group
     "widen_second": 4.0,  # the second group has this many times as many
@@ -82,14 +82,14 @@ hyp: Hyp = {
     # Optimisation. These rates suit only these optimizers on this net: another needs its own.
     "label_smoothing": 0.09,  # a little, as a short run has little time to grow overconfident
     "muon": True,  # Muon trains the convolutions; without it SGD does, at `lr`
-    "muon_lr": 0.24,  # its peak learning rate
+    "muon_lr": 0.16,  # its peak learning rate
     "muon_momentum": 0.655,  # its Nesterov momentum; a short memory, for a short run
     "muon_weight_decay": 1.6e-3,  # a step shrinks its weights by their rate times this
     "muon_rescale": True,  # pull its weights back to a fixed norm, so that its rate holds
-    "lr": 0.4,  # SGD's peak learning rate, for the head
-    "bias_lr": 35.0,  # biases set how sparse the activations are, and must move far
+    "lr": 0.8122,  # SGD's peak learning rate, for the head
+    "bias_lr": 88.0,  # biases set how sparse the activations are, and must move far
     "momentum": 0.825,  # SGD's Nesterov momentum
-    "weight_decay": 4e-3,  # SGD's, which adds this share of each parameter to its gradient
+    "weight_decay": 1.97e-3,  # SGD's, which adds this share of each parameter to its gradient
     "stem_bias_steps": 7,  # the whitening's bias learns for this long, and is then frozen
     "decay_until": 0.91,  # the learning rates fall from the first step until then
     "final_lr_ratio": 0.05,  # the last learning rate over the peak; the average settles the rest
@@ -247,11 +247,10 @@ def jitter(images: Tensor, h: Hyp) -> Tensor:
 
 
 def shrink(images: Tensor, progress: float, h: Hyp) -> Tensor:
-    """17 pixels a side, then 25, then all 32. Coarse shapes are learnt first, and cost less."""
+    """24 pixels a side, then 28, then all 32. Coarse shapes are learnt first, and cost less."""
     if progress >= h["grow_until"] or h["start_scale"] == 1:
         return images
     scale = h["start_scale"] if progress < h["grow_until"] / 2 else (h["start_scale"] + 1) / 2
-    # The whitening takes a pixel off 17 and 25, and the pools then halve the rest with no waste.
     size = [max(9, round(side * scale)) for side in images.shape[2:]]  # the net needs 9 pixels
     # This equals `F.interpolate(images, ...)`, but CUDA resizes in parallel only from 16 channels
     # up. So the batch goes in as one image of B * 3 channels.

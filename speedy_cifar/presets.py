@@ -61,12 +61,6 @@ _95: Hyp = {  # a wider net and a longer run
     "cutmix": 6,  # without it, a run this long learns its images by heart
     "label_smoothing": 0.2,  # it has the time to grow overconfident, too
     "muon_lr": 0.19,  # between two rates that validation could not tell apart
-    # These are the record's numbers. Those of fast.py were tuned for its short run alone.
-    "start_scale": 0.75,
-    "grow_until": 0.62,
-    "lr": 0.8122,
-    "bias_lr": 88.0,
-    "weight_decay": 1.97e-3,
 }
 
 

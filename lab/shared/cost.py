@@ -34,7 +34,7 @@ KERNELS_PER_OPERATION = 1.25  # some calls to PyTorch launch several
 KERNEL_SECONDS = 3e-6  # of the GPU's time for a kernel, however small
 LAUNCH_SECONDS = 20e-6  # of the host's time for each kernel or graph, where none was measured
 DRIVER_SECONDS = 5e-6  # the part of that which a mock leaves out
-PYTHON_SECONDS = {"speedy": 1.0e-3, "fast": 0.7e-3}  # of a tuned step, by `lab/bench.py --host`
+PYTHON_SECONDS = {"speedy": 0.73e-3, "fast": 0.47e-3}  # of a tuned step, by `lab/bench.py --host`
 
 NO_LAUNCH = {"empty", "empty_like", "new_empty", "empty_strided", "_unsafe_view", "lift_fresh"}
 OVERWRITE = {"copy_", "_foreach_copy_", "fill_", "zero_"}  # these do not read what they write to

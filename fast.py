@@ -431,7 +431,7 @@ def lookahead(net: nn.Module, ema: dict[str, Tensor], decay: float) -> None:
 
 
 def decline(time: float, until: float, to: float) -> float:
-    """A factor that falls from 1 in a straight line, and then stays."""
+    """A factor that falls from 1 in a straight line, and then stays. `np.interp` is slower."""
     return 1 - (1 - to) * time / until if time < until else to
 
 

@@ -73,6 +73,7 @@ hyp: Hyp = {
     "widen_third": 4.0,  # and so has the third; a short run cannot make use of more
     "activation": "silu",  # the groups' activation, from ACTIVATIONS
     "residual": False,  # add each group's second convolution to its input
+    "third_conv": False,  # a third in each group, with a shortcut past two; for long runs
     "dirac": True,  # convolutions start as the identity, which does a shortcut's job
     "whiten": True,  # decorrelate 2x2 patches of pixels in the first layer
     "whiten_images": 5000,  # plenty to fit a 12x12 matrix to; 0 is all
@@ -153,12 +154,17 @@ class Group(nn.Module):
         self.conv2 = nn.Conv2d(outputs, outputs, kernel_size=3, padding=1, bias=False)
         self.norm2 = nn.BatchNorm2d(outputs, eps=1e-12, momentum=h["bn_momentum"])
         self.activation = ACTIVATIONS[h["activation"]]
-        self.residual = h["residual"]
+        self.residual, self.third_conv = h["residual"], h["third_conv"]
+        if self.third_conv:
+            self.conv3 = nn.Conv2d(outputs, outputs, kernel_size=3, padding=1, bias=False)
+            self.norm3 = nn.BatchNorm2d(outputs, eps=1e-12, momentum=h["bn_momentum"])
 
     def forward(self, x: Tensor) -> Tensor:
         x = F.max_pool2d(self.conv1(x), 2)  # pooling first leaves BatchNorm a quarter of the work
         x = self.activation(self.norm1(x))
         y = self.activation(self.norm2(self.conv2(x)))
+        if self.third_conv:
+            y = self.activation(x + self.norm3(self.conv3(y)))
         return x + y if self.residual else y
 
 

@@ -31,6 +31,7 @@ TRICKS: dict[str, Hyp] = {  # how each is switched off; the first key tells whet
     "dirac": {"dirac": False},
     "silu": {"activation": "gelu"},
     "residual": {"residual": False},
+    "third-conv": {"third_conv": False},
     "p-norm": {"pnorm": False},
     "translate": {"translate": 0},
     "mirror": {"mirror": False},

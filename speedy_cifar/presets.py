@@ -63,6 +63,17 @@ _95: Hyp = {  # a wider net and a longer run
     "muon_lr": 0.19,  # between two rates that validation could not tell apart
 }
 
+_96: Hyp = {  # airbench96's net, and a run that is longer again
+    "epochs": 55.0,
+    "width": 128,
+    "widen_second": 3.0,
+    "third_conv": True,
+    "translate": 4,
+    "cutmix": 10,
+    "label_smoothing": 0.2,
+    "muon_lr": 0.19,
+}
+
 
 class Recipe(NamedTuple):
     script: str  # a key of SCRIPTS
@@ -75,4 +86,5 @@ RECIPES = {
     "hlb": Recipe("speedy", _HLB, 0.94),
     "fast": Recipe("fast", {}, 0.94),
     "95": Recipe("fast", _95, 0.95),
+    "96": Recipe("fast", _96, 0.96),
 }

@@ -52,7 +52,7 @@ def check_block(device, dtype, x, pool, activation="silu", shortcut=False):
         inputs = [
             t if t is None else t.to(where, kind, copy=True).requires_grad_() for t in (x, skip)
         ]
-        arguments = norm, *inputs, pool, activation == "gelu"
+        arguments = norm, *inputs, pool, activation
         assert block.block_suits(*arguments) == (function is block.block)
         y = function(*arguments)
         wanted = [t for t in (*inputs, *norm.parameters()) if t is not None]
@@ -77,12 +77,12 @@ class Checks:
     """Subclasses give the `device`."""
 
     @DTYPES
-    @pytest.mark.parametrize("activation", ["gelu", "silu"])
+    @pytest.mark.parametrize("activation", block.ACTIVATIONS)
     def test_a_block_has_the_values_and_gradients_of_fp64(self, dtype, activation):
         for shape in SHAPES:
             x = maps("usual", shape)
             check_block(self.device, dtype, x, True, activation)
-            check_block(self.device, dtype, x, False, activation, shortcut=activation == "gelu")
+            check_block(self.device, dtype, x, False, activation, shortcut=activation != "silu")
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
     @pytest.mark.parametrize("kind", ["ties", "far from 0", "NaN"])

@@ -52,9 +52,9 @@ def kernels(monkeypatch):
     """Plain PyTorch in the place of each launch. tests/interpreted.py has the kernels' values."""
     calls = Counter()
 
-    def in_training(x, shortcut, weight, bias, norm, pool, gelu):
+    def in_training(x, shortcut, weight, bias, norm, pool, activation):
         calls["groups"] += 1
-        y = block.plain_block(norm, _as_map(x), _as_map(shortcut), pool, gelu)
+        y = block.plain_block(norm, _as_map(x), _as_map(shortcut), pool, activation)
         return y.permute(0, 2, 3, 1)
 
     def launch_stem(kernel, grid, x, filters, bias, y, *_):

@@ -60,6 +60,13 @@ def test_they_build_for_amds_cards(card):
 
 
 @pytest.mark.slow
+def test_they_build_for_a_block_without_an_activation():
+    pytest.importorskip("triton")
+    deep = built("96")
+    assert deep.keys() > built("fast").keys() and all(k.asm["cubin"] for k in deep.values())
+
+
+@pytest.mark.slow
 def test_another_width_or_size_needs_no_new_build():
     pytest.importorskip("triton")
     assert built("fast", start_scale=0.5, width=40, batch_size=17).keys() == built("fast").keys()
@@ -83,7 +90,7 @@ def test_they_spare_the_passes_over_the_maps_that_the_plain_layers_make():
     with cost.meta_run(script_of(), sc.settings(width=8, epochs=0.1), meter := cost.Meter()):
         for function in (block.block, block.plain_block):
             meter.totals.clear()
-            function(norm, x, None, True, False)
+            function(norm, x, None, True, "silu")
             moved.append(meter.totals["bytes"] / x.nbytes)
     # Both read the map. Ours then move a quarter three times, and a mask of one byte a window.
     # PyTorch's move a quarter five times, and indices of eight bytes a window.
@@ -183,6 +190,29 @@ def test_they_leave_out_a_layer_that_they_do_not_compute(card, change):
     CHANGES[change][0](net.groups[0])
     torch.testing.assert_close(fused(net, ["groups"])(x), net(x))
     assert card["groups"] == norms - CHANGES[change][1]
+
+
+@pytest.mark.stock
+@pytest.mark.parametrize("residual", [False, True])
+def test_they_take_a_sum_that_comes_before_the_activation(card, residual):
+    net = FAST.SpeedyResNet(sc.settings("96", **SMALL, residual=residual))
+    x = torch.randn(4, 3, 32, 32)
+    torch.testing.assert_close(fused(net, ["groups"])(x), net(x))
+    assert card["groups"] == 9
+
+
+def test_a_sum_of_two_normalised_branches_keeps_both(card):
+    class Branches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.left, self.right = nn.BatchNorm2d(8), nn.BatchNorm2d(8)
+
+        def forward(self, x):
+            return self.left(x) + self.right(x * x)
+
+    net, x = Branches(), torch.randn(4, 8, 6, 6).to(memory_format=torch.channels_last)
+    torch.testing.assert_close(fused(net, ["groups"])(x), net(x))
+    assert card["groups"] == 1
 
 
 def test_an_edited_pool_is_left_as_it_is(quick, card, tmp_path):

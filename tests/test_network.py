@@ -30,6 +30,16 @@ def test_the_stem_starts_as_each_whitened_pattern_and_its_negative(tiny, recipe)
     torch.testing.assert_close(seen[0], expected, atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.stock
+def test_a_third_convolution_adds_the_shortcut_before_its_activation():
+    group = module_of("96").Group(8, 8, sc.settings("96")).eval()  # BatchNorm now changes nothing
+    for conv, gain in ((group.conv1, 1), (group.conv2, 2), (group.conv3, -3)):
+        torch.nn.init.dirac_(conv.weight).data.mul_(gain)
+    x, silu = torch.randn(2, 8, 6, 6), torch.nn.functional.silu
+    first = silu(torch.max_pool2d(x, 2))
+    torch.testing.assert_close(group(x), silu(first - 3 * silu(2 * first)))
+
+
 def test_dirac_filters_pass_their_input_on(recipe):
     h = sc.settings(recipe, dirac=True, width=8, widen_second=2)
     conv, x = module_of(recipe).SpeedyResNet(h).groups[1].conv1, torch.randn(2, 8, 6, 6)

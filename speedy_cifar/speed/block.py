@@ -1,6 +1,7 @@
 """Pool, BatchNorm, activation and residual sum as one function, by the Triton kernels."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from speedy_cifar.speed.block_kernels import (
 )
 from speedy_cifar.speed.launch import as_rows, kernels_take, launch_kernel
 
+ACTIVATIONS: dict[str, Callable] = {"gelu": F.gelu, "silu": F.silu, "identity": lambda y: y}
 _TILE = 32, 64  # positions by channels: each of 128 threads takes 16 bytes of fp16, twice
 _MOST_PROGRAMS = 1024  # of a pass that sums: enough to fill a GPU, and few enough to add up in one
 
@@ -33,7 +35,7 @@ class _Block(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, shortcut: Any, weight: Tensor, bias: Tensor, *how: Any
     ) -> Tensor:
-        layer, pool, ctx.gelu = how
+        layer, pool, ctx.activation = how
         ctx.shape, ctx.eps, channels = x.shape, float(layer.eps), x.shape[3]
         small = x.new_empty(len(x), x.shape[1] // 2, x.shape[2] // 2, channels) if pool else x
         mask = torch.empty_like(small, dtype=torch.uint8) if pool else None
@@ -49,7 +51,8 @@ class _Block(torch.autograd.Function):
         launch_kernel(finish_statistics, (channels,), partial, statistics, *running, *blend)
         norm = *statistics, weight, bias
         ctx.save_for_backward(small, mask, *norm)
-        y, numbers = torch.empty_like(small), (ctx.eps, ctx.sizes[0], channels // 8, ctx.gelu)
+        y = torch.empty_like(small)
+        numbers = ctx.eps, ctx.sizes[0], channels // 8, ctx.activation
         launch_kernel(normalise_and_activate, _grid(y), small, shortcut, y, norm, *numbers, *_TILE)
         return y
 
@@ -61,18 +64,18 @@ class _Block(torch.autograd.Function):
         dy, grid = dy.contiguous(), _grid(small, summing=True)
         count, _, _, eights = ctx.sizes
         partial = norm[0].new_empty(2, small.shape[3], grid[0])
-        arguments = small, dy, partial, tuple(norm), ctx.eps, count, eights, ctx.gelu, *_TILE
+        arguments = small, dy, partial, tuple(norm), ctx.eps, count, eights, ctx.activation, *_TILE
         launch_kernel(sum_gradient, grid, *arguments)
 
         totals, dx = partial.sum(2), dy.new_empty(ctx.shape)
         tensors = small, dy, mask, dx, totals, tuple(norm)
-        numbers = ctx.eps, *ctx.sizes, ctx.gelu, *_TILE
+        numbers = ctx.eps, *ctx.sizes, ctx.activation, *_TILE
         launch_kernel(spread_gradient, _grid(small), *tensors, *numbers)
         for_shortcut = dy if ctx.needs_input_grad[1] else None
         return dx, for_shortcut, totals[1], totals[0], None, None, None
 
 
-def block_suits(norm: Any, x: Tensor, shortcut: Any, pool: bool, gelu: bool) -> bool:
+def block_suits(norm: Any, x: Tensor, shortcut: Any, pool: bool, activation: str) -> bool:
     """Whether the kernels take this layer and this map."""
     if not isinstance(shortcut, Tensor | None):
         return False
@@ -87,15 +90,15 @@ def block_suits(norm: Any, x: Tensor, shortcut: Any, pool: bool, gelu: bool) -> 
     return usual and has_variance and kernels_take(x, x.shape[1])
 
 
-def plain_block(norm: Any, x: Tensor, shortcut: Any, pool: bool, gelu: bool) -> Tensor:
+def plain_block(norm: Any, x: Tensor, shortcut: Any, pool: bool, activation: str) -> Tensor:
     y = norm(F.max_pool2d(x, 2) if pool else x)
-    y = F.gelu(y) if gelu else F.silu(y)
+    y = ACTIVATIONS[activation](y)
     return y if shortcut is None else shortcut + y
 
 
-def block(norm: Any, x: Tensor, shortcut: Any, pool: bool, gelu: bool) -> Tensor:
-    if not block_suits(norm, x, shortcut, pool, gelu):
-        return plain_block(norm, x, shortcut, pool, gelu)
+def block(norm: Any, x: Tensor, shortcut: Any, pool: bool, activation: str) -> Tensor:
+    if not block_suits(norm, x, shortcut, pool, activation):
+        return plain_block(norm, x, shortcut, pool, activation)
     shortcut = None if shortcut is None else as_rows(shortcut)
-    y = _Block.apply(as_rows(x), shortcut, norm.weight, norm.bias, norm, pool, gelu)
+    y = _Block.apply(as_rows(x), shortcut, norm.weight, norm.bias, norm, pool, activation)
     return y.permute(0, 3, 1, 2)

@@ -70,14 +70,17 @@ def tl_normalise(
     return standard, standard * weight + bias, scale * weight
 
 
-def tl_gate(z: tl.tensor, GELU: tl.constexpr) -> tl.tuple:
-    """GELU and SiLU are each z times a gate. This gives the gate, and its slope."""
-    if GELU:
+def tl_gate(z: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+    """Each activation is z times a gate. This gives the gate, and its slope."""
+    if ACTIVATION == "gelu":
         gate = 0.5 + 0.5 * tl.erf(z * 0.7071067811865476)  # the normal distribution
         slope = tl.exp(-0.5 * z * z) * 0.3989422804014327  # and its density
-    else:
+    elif ACTIVATION == "silu":
         gate = tl.sigmoid(z)
         slope = gate * (1 - gate)
+    else:  # "identity"
+        slope = tl.zeros_like(z)
+        gate = slope + 1
     return gate, slope
 
 
@@ -149,7 +152,7 @@ def normalise_and_activate(
     eps: tl.tensor,
     count: tl.int32,
     eights: tl.int32,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -158,7 +161,7 @@ def normalise_and_activate(
     row, c, live = tl_tile(tl.program_id(0) * ROWS, count, C, ROWS, LANES)
     value = tl.load(x + row * C + c, live, 0.0).to(tl.float32)
     z = tl_normalise(value, norm, eps, c, C)[1]
-    result = z * tl_gate(z, GELU)[0]
+    result = z * tl_gate(z, ACTIVATION)[0]
     if shortcut is not None:
         result += tl.load(shortcut + row * C + c, live, 0.0).to(tl.float32)
     tl.store(y + row * C + c, result, live)
@@ -173,12 +176,12 @@ def tl_back(
     c: tl.tensor,
     live: tl.tensor,
     C: tl.tensor,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
 ) -> tl.tuple:
     """The gradient at BatchNorm's output. Computing that output again beats storing it."""
     value = tl.load(x + row * C + c, live, 0.0).to(tl.float32)
     standard, z, gain = tl_normalise(value, norm, eps, c, C)
-    gate, slope = tl_gate(z, GELU)
+    gate, slope = tl_gate(z, ACTIVATION)
     dz = tl.load(dy + row * C + c, live, 0.0).to(tl.float32) * (gate + z * slope)
     return dz, standard, gain
 
@@ -191,7 +194,7 @@ def sum_gradient(
     eps: tl.tensor,
     count: tl.int32,
     eights: tl.int32,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -200,7 +203,7 @@ def sum_gradient(
     sums, products = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
     while first < count:
         row, c, live = tl_tile(first, count, C, ROWS, LANES)
-        dz, standard, _ = tl_back(x, dy, norm, eps, row, c, live, C, GELU)
+        dz, standard, _ = tl_back(x, dy, norm, eps, row, c, live, C, ACTIVATION)
         sums += dz
         products += dz * standard
         first += tl.num_programs(0) * ROWS
@@ -221,14 +224,14 @@ def spread_gradient(
     H: tl.int32,
     W: tl.int32,
     eights: tl.int32,
-    GELU: tl.constexpr,
+    ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """Backward, second pass: through BatchNorm, and then to each window's winner."""
     C = 8 * eights
     row, c, live = tl_tile(tl.program_id(0) * ROWS, count, C, ROWS, LANES)
-    dz, standard, gain = tl_back(x, dy, norm, eps, row, c, live, C, GELU)
+    dz, standard, gain = tl_back(x, dy, norm, eps, row, c, live, C, ACTIVATION)
     # The batch's mean and deviation take up these two parts of the gradient.
     shift = tl.load(totals + c, c < C, 0.0) / count
     stretch = tl.load(totals + C + c, c < C, 0.0) / count

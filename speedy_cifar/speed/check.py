@@ -64,14 +64,14 @@ class KernelCheck(fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is block and block_suits(*args):
             self.places += 1
-            norm, *maps, pool, gelu = args
+            norm, *maps = args[:3]
             norm = copy.deepcopy(norm)
             for vector in (norm.weight, norm.bias, norm.running_mean, norm.running_var):
                 vector.data += 0.2 * torch.rand_like(vector)  # ones and zeros would hide a fault
             maps = [x if x is None else x.detach().requires_grad_() for x in maps]
             given = [x for x in maps if x is not None]
             both = [
-                outcome(lambda f=f: f(norm, *maps, pool, gelu), norm, *given)  # type: ignore[misc]
+                outcome(lambda f=f: f(norm, *maps, *args[3:]), norm, *given)  # type: ignore[misc]
                 for f in (block, plain_block)
             ]
             require_equal(both[0], both[1], given[0].dtype, "their output")

@@ -52,20 +52,24 @@ def _replace(graph: fx.Graph, nodes: list[fx.Node], function: Any, *arguments: A
 
 
 def _fuse_block(graph: fx.Graph, norm: Any) -> None:
-    """BatchNorm and its activation, with any pool before them and any residual sum after."""
-    activation = _only_user(norm)
-    if not (_is_activation(activation, F.gelu, F.silu) and norm.args):
+    """BatchNorm with any pool before it, and then its activation, a residual sum, or both."""
+    nodes, activation, shortcut = [norm], "identity", None
+    after: Any = _only_user(norm)
+    if _is_activation(after, F.gelu, F.silu):
+        nodes.append(after)
+        activation = after.target.__name__
+    total = _only_user(nodes[-1])
+    if total and total.target is operator.add and len(total.all_input_nodes) == 2:
+        (shortcut,) = set(total.all_input_nodes) - {nodes[-1]}
+        nodes.append(total)
+    if len(nodes) == 1 or not norm.args:  # BatchNorm alone has no pass to spare
         return
-    nodes, x, shortcut = [norm, activation], norm.args[0], None
+    x = norm.args[0]
     if pool := _is_pool(x) and _only_user(x) is norm:
         nodes, x = [x, *nodes], x.args[0]
-    total = _only_user(activation)
-    if total and total.target is operator.add and len(total.all_input_nodes) == 2:
-        nodes.append(total)
-        (shortcut,) = set(total.all_input_nodes) - {activation}
     with graph.inserting_before(norm):
         layer = graph.get_attr(norm.target)
-    _replace(graph, nodes, block, layer, x, shortcut, pool, activation.target is F.gelu)
+    _replace(graph, nodes, block, layer, x, shortcut, pool, activation)
 
 
 def _is_convolution(net: nn.Module, node: Any, side: int) -> bool:

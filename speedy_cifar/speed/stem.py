@@ -47,7 +47,7 @@ def _stem_kernel(
         first += 16
     if bias is not None:
         z += tl.load(bias + out, out < outputs, 0.0)
-    tl.store(y + row * outputs + out, z * tl_gate(z, True)[0], live)
+    tl.store(y + row * outputs + out, z * tl_gate(z, "gelu")[0], live)
 
 
 def stem_suits(x: Tensor, filters: Tensor, bias: Tensor | None = None) -> bool:

@@ -73,7 +73,7 @@ hyp: Hyp = {
     "widen_third": 4.0,  # and so has the third; a short run cannot make use of more
     "activation": "silu",  # the groups' activation, from ACTIVATIONS
     "residual": False,  # add each group's second convolution to its input
-    "third_conv": False,  # a third in each group, with a shortcut past two; for long runs
+    "third_conv": False,  # deeper groups, which only a long run can make use of
     "dirac": True,  # convolutions start as the identity, which does a shortcut's job
     "whiten": True,  # decorrelate 2x2 patches of pixels in the first layer
     "whiten_images": 5000,  # plenty to fit a 12x12 matrix to; 0 is all
@@ -145,7 +145,7 @@ def whitening(images: Tensor, h: Hyp) -> Tensor:
 
 
 class Group(nn.Module):
-    """Convolve and halve the map; then convolve again."""
+    """Convolve and halve the map; then convolve again, once or twice."""
 
     def __init__(self, inputs: int, outputs: int, h: Hyp) -> None:
         super().__init__()
@@ -163,7 +163,7 @@ class Group(nn.Module):
         x = F.max_pool2d(self.conv1(x), 2)  # pooling first leaves BatchNorm a quarter of the work
         x = self.activation(self.norm1(x))
         y = self.activation(self.norm2(self.conv2(x)))
-        if self.third_conv:
+        if self.third_conv:  # a shortcut passes the last two convolutions, as in airbench96
             y = self.activation(x + self.norm3(self.conv3(y)))
         return x + y if self.residual else y
 

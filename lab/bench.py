@@ -102,7 +102,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = Parser(description=__doc__)
     common.add_run_options(parser)
     add = parser.add_argument
-    add("--recipes", nargs="+", choices=RECIPES, help="speedy and fast, or with --peers all")
+    add("--recipes", nargs="+", choices=RECIPES, help="speedy and fast, and with --peers 95 too")
     add("--rounds", type=common.at_least(0), help="of timing: 5, or with --peers 3; 0 only counts")
     add("--runs", type=common.at_least(0), help="whole runs of each; by default 5 on CUDA, else 0")
     traces = "also give the time by operation, and write traces"

@@ -27,7 +27,7 @@ with common.lab_extra():
 
 ROOT = Path(__file__).resolve().parents[1]
 FIGURES = ROOT / "docs/figures.json"
-TICKS = (1, 1.5, 2, 3, 5, 7, 10)
+TICKS = (1, 1.5, 2, 3, 5, 7, 10, 15, 20, 30)
 
 # The two kinds of time differ in shape, fill, colour and the side that their names stand on.
 ESTIMATED: dict[str, Any] = {

@@ -64,13 +64,13 @@ _95: Hyp = {  # a wider net and a longer run
 }
 
 _96: Hyp = {  # airbench96's net, and a run that is longer again
-    "epochs": 55.0,
+    "epochs": 55.0,  # a run that is a quarter shorter averages just under 96%
     "width": 128,
-    "widen_second": 3.0,
+    "widen_second": 3.0,  # the groups have 128, 384 and 512 channels
     "third_conv": True,
-    "translate": 4,
+    "translate": 4,  # the longer the run, the more variety it needs
     "cutmix": 10,
-    "label_smoothing": 0.2,
+    "label_smoothing": 0.2,  # this and the rate are those of `95`
     "muon_lr": 0.19,
 }
 

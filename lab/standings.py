@@ -94,7 +94,8 @@ def picture(rows: list[Standing], cards: dict[str, list[Standing]] | None = None
     ax.set_xscale("log")
     ax.minorticks_off()
     ax.set_xticks(TICKS, map(str, TICKS))
-    ax.set_ylim(bottom=93.5)  # room for the peers' names
+    ax.margins(y=0.1)  # room for our names, above their marks
+    ax.set_ylim(bottom=93.2)  # and for the peers', below theirs
     ax.legend(loc="upper left")
     return figure
 

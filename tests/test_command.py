@@ -54,7 +54,7 @@ def test_a_misspelt_key_gets_a_suggestion():
 
 
 def test_a_number_for_a_recipe_is_shown_the_quotes_that_it_lacks():
-    with pytest.raises(sc.BadInput, match="'95', not 95$"):
+    with pytest.raises(sc.BadInput, match="'95' or '96', not 95$"):
         sc.train("demo", 95)
 
 

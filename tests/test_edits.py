@@ -137,7 +137,7 @@ def test_a_documented_edit_counts_keeps_the_graphs_and_is_saved(tiny, tmp_path, 
     script = written(tmp_path / "mine.py", *DOCUMENTED[title], recipe=recipe)
     brief = {"epochs": 0.75, "start_scale": 1.0, "lr": 0.05, "bias_lr": 0.05}
     net, record = train(tiny, script=script, **brief)
-    assert record["graphed"] and record["kernels"]["groups"]["used"] == ("other net" not in title)
+    assert record["graphed"] and record["kernels"]["groups"]["used"]
     expected = train(tiny, script=script, **brief, **PLAIN)[1]["logits"]
     unedited = train(tiny, recipe, **brief, **PLAIN)[1]["logits"]
     assert (record["logits"] - expected).norm() < (unedited - expected).norm() / 20

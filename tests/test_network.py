@@ -51,8 +51,8 @@ def test_dirac_filters_pass_their_input_on(recipe):
 @pytest.mark.parametrize("form", ["groups=outputs", "groups=2", "dilation=1"])
 @pytest.mark.parametrize("side", [1, 3, 5])
 def test_the_dirac_start_suits_an_edited_layer(tmp_path, recipe, form, side):
-    old = "nn.Conv2d(outputs, outputs, kernel_size=3, padding=1, bias=False)"
-    new = f"nn.Conv2d(outputs, outputs, {side}, padding={side // 2}, bias=False, {form})"
+    old = "conv2 = nn.Conv2d(outputs, outputs, kernel_size=3, padding=1, bias=False)"
+    new = f"conv2 = nn.Conv2d(outputs, outputs, {side}, padding={side // 2}, bias=False, {form})"
     script = script_of(written(tmp_path / "mine.py", (old, new), recipe=recipe))
     conv = script.SpeedyResNet(script.hyp | {"width": 32}).groups[0].conv2
     torch.testing.assert_close(conv(x := torch.randn(2, 32, 6, 6)), x)

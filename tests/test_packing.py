@@ -38,8 +38,9 @@ def test_in_fp64_it_equals_the_direct_sum(calls, monkeypatch, images, size, padd
     assert all(t.is_contiguous(memory_format=torch.channels_last) for t in ours)
 
 
-def test_in_bf16_it_is_within_a_rounding_of_the_direct_sum(calls):
-    x = maps(70, 32, 7, 7).bfloat16().requires_grad_()
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (2, 5), (5, 2), (3, 3), (4, 4), (7, 7)])
+def test_in_bf16_it_is_within_a_rounding_of_the_direct_sum(calls, size):
+    x = maps(70, 32, *size).bfloat16().requires_grad_()
     weight = maps(48, 32, 3, 3).bfloat16().requires_grad_()
     with cpu.Packing():
         ours = values_and_gradients(x, weight, padding=1)

@@ -40,6 +40,11 @@ def gradients(
     grad: Tensor, x: Tensor, weight: Tensor, padding: int, for_x: bool
 ) -> tuple[Tensor | None, Tensor]:
     """Of `x`, if asked, and of `weight`."""
+    height = x.shape[2]
+    # oneDNN 3.12's AVX-512 kernel gets the weight's gradient wrong for volumes of depth 2: it reads
+    # memory that nothing wrote. A third row of zeros in both operands leaves the sums as they are.
+    if height == 2:
+        grad, x = F.pad(grad, (0, 0, 0, 1)), F.pad(x, (0, 0, 0, 1))
     x_grad, weight_grad, _ = torch.ops.aten.convolution_backward(
         pack(grad),
         pack(x),
@@ -54,4 +59,4 @@ def gradients(
         output_mask=[for_x, True, False],
     )
     weight_grad = weight_grad.squeeze(-1).contiguous(memory_format=torch.channels_last)
-    return unpack(x_grad, len(x)) if for_x else None, weight_grad
+    return unpack(x_grad[:, :, :height], len(x)) if for_x else None, weight_grad

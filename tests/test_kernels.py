@@ -222,6 +222,12 @@ def test_an_edited_pool_is_left_as_it_is(quick, card, tmp_path):
     torch.testing.assert_close(record["logits"], plain["logits"], atol=1e-4, rtol=1e-3)
 
 
+def test_kernels_that_match_no_layer_are_not_recorded_as_used(quick, card):
+    record = quick(activation="relu", residual=False)
+    assert used(record) == {"stem", "muon"} and not card["groups"]
+    assert record["notes"][0].startswith("The kernels match 0 of the ")
+
+
 def test_a_width_that_is_no_multiple_of_eight_is_left_out_with_a_note(quick, card):
     note, of_muon = quick(width=6, widen_second=4, widen_third=4)["notes"]
     assert "Muon's kernels" in of_muon and "multiple of 8" in of_muon

@@ -18,6 +18,7 @@ _HEAD = 32
 _RATES = "lr", "bias_lr", "weight_decay"
 _CONVERTED = *_RATES, "cutmix_epochs", "ema_epochs", "unit_head"
 _GONE = "trim", "trim_on_gpu", "fold", "mask_pool"  # they changed only the speed
+_ADDED: dict[str, Hyp] = {"speedy": {"narrow_first": 0.0}}  # by script: what runs without a key had
 
 
 def _is_old(record: Record) -> bool:
@@ -64,7 +65,7 @@ def _rates(old: Hyp, batch: int) -> Hyp:
 
 def settings_of(record: Record) -> Hyp:
     """A record's settings in today's units. Some may be keys that only the other script has."""
-    old = record["hyp"]
+    old = _ADDED.get(RECIPES[recipe_of(record)].script, {}) | record["hyp"]
     if not _is_old(record):
         return old
     batch = min(old["batch_size"], record.get("train_examples", old["batch_size"]))

@@ -29,6 +29,7 @@ _HLB: Hyp = {
     "cutmix_from": 384 / 605,  # after 8 epochs of 48 steps
     "start_scale": 1.0,
     "width": 64,
+    "narrow_first": 0.0,
     "widen_second": 4.0,
     "widen_third": 8.0,
     "activation": "gelu",

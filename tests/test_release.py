@@ -107,6 +107,18 @@ def test_fine_tuning_converts_the_old_units(stored, release, recipe):
     assert h.keys() == sc.settings(recipe).keys()
 
 
+@pytest.mark.stock
+def test_a_checkpoint_without_narrow_first_keeps_its_wide_first_group(tiny, tmp_path):
+    """The pinned nets are too narrow for that key to change them."""
+    net, record = train(tiny, width=32, narrow_first=0, epochs=0.5)
+    sc.save_checkpoint(path := tmp_path / "net.pt", net, record)
+    saved = torch.load(path, weights_only=True)
+    del saved["record"]["hyp"]["narrow_first"]
+    torch.save(saved, path)
+    assert sc.load_checkpoint(path)[0].groups[0].conv1.weight.equal(net.groups[0].conv1.weight)
+    assert train(tiny, start_from=path, width=32, epochs=0.5)[1]["hyp"]["narrow_first"] == 0
+
+
 @pytest.mark.parametrize("mix", json.loads((folder_of(RELEASES[0]) / "mixes.logits").read_text()))
 @pytest.mark.stock
 def test_a_checkpoint_of_any_mix_of_flags_gives_its_logits_and_is_fine_tuned(stored, mix):

@@ -79,6 +79,7 @@ hyp: Hyp = {
     "both_signs": True,  # the 1x1 layer after that starts as each pattern and its negative
     "widen_stem": 0.5,  # only without both_signs: that layer's channels, over `width`
     "bn_momentum": 0.4,  # high, because the weights move fast
+    "head_mean": True,  # the head reads each feature's mean over the map, added to its maximum
     "logit_scale": 1 / 6,  # small logits keep the first steps calm
     "pnorm": False,  # p-norm weight normalisation (see the loop); the rest was tuned without it
     # Optimisation. These rates suit only SGD on this net: another optimizer needs its own.
@@ -173,6 +174,7 @@ class SpeedyResNet(nn.Module):
             Group(second, third, h),  # (B, 256, 3, 3)
         )
         self.head = nn.Linear(third, classes, bias=False)
+        self.head_mean = h["head_mean"]
         self.logit_scale = h["logit_scale"]
 
         identity = torch.eye(patch)
@@ -191,6 +193,8 @@ class SpeedyResNet(nn.Module):
         maps = self.groups(F.gelu(self.project(self.whiten(images))))
         places = maps.permute(0, 2, 3, 1).flatten(1, 2)  # (B, 9, 256)
         features = places.max(1).values  # (B, 256): each feature's best match, wherever it is
+        if self.head_mean:  # so that every place gets a gradient, and not only the best
+            features = features + places.mean(1)
         return self.head(features) * self.logit_scale
 
 

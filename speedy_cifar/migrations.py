@@ -18,7 +18,8 @@ _HEAD = 32
 _RATES = "lr", "bias_lr", "weight_decay"
 _CONVERTED = *_RATES, "cutmix_epochs", "ema_epochs", "unit_head"
 _GONE = "trim", "trim_on_gpu", "fold", "mask_pool"  # they changed only the speed
-_ADDED: dict[str, Hyp] = {"speedy": {"narrow_first": 0.0}}  # by script: what runs without a key had
+# For each script, the keys that it has gained, with the values that suit a run which lacks them.
+_ADDED: dict[str, Hyp] = {"speedy": {"narrow_first": 0.0, "head_mean": False}}
 
 
 def _is_old(record: Record) -> bool:

@@ -40,6 +40,7 @@ _HLB: Hyp = {
     "both_signs": False,
     "widen_stem": 0.5,
     "bn_momentum": 0.5,
+    "head_mean": False,
     "logit_scale": 1 / 9,
     "label_smoothing": 0.2,
     "lr": 1.64,

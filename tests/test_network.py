@@ -49,6 +49,17 @@ def test_only_the_first_group_is_narrowed_and_by_whole_eights(width, share, firs
     assert [group.conv2.out_channels for group in net.groups] == [first, 4 * width, 4 * width]
 
 
+@pytest.mark.stock
+@pytest.mark.parametrize("head_mean", [False, True])
+def test_the_head_reads_the_maximum_and_perhaps_the_mean(head_mean):
+    net, seen = SCRIPT.SpeedyResNet(sc.settings(width=8, head_mean=head_mean)), {}
+    net.groups.register_forward_hook(lambda _, __, maps: seen.update(maps=maps))
+    net.head.register_forward_pre_hook(lambda _, x: seen.update(features=x[0]))
+    net(torch.randn(3, 3, 32, 32))
+    expected = seen["maps"].amax((2, 3)) + head_mean * seen["maps"].mean((2, 3))
+    torch.testing.assert_close(seen["features"], expected)
+
+
 def test_dirac_filters_pass_their_input_on(recipe):
     h = sc.settings(recipe, dirac=True, width=8, widen_second=2)
     conv, x = module_of(recipe).SpeedyResNet(h).groups[1].conv1, torch.randn(2, 8, 6, 6)

@@ -54,7 +54,7 @@ Hyp = dict[str, Any]
 # Times are fractions of the run, from 0 to 1, so the whole recipe stretches with `epochs`.
 hyp: Hyp = {
     # Data
-    "epochs": 12.0,  # passes over the training set; fractions count
+    "epochs": 12.2,  # passes over the training set; fractions count
     "batch_size": 1024,  # large enough to fill an A100
     "translate": 2,  # crops shift by up to this many pixels
     "mirror": True,  # flip images left to right, in training and at test time
@@ -66,9 +66,8 @@ hyp: Hyp = {
     "start_scale": 0.75,  # a step at 24 pixels costs half of one at 32; 1 is off
     "grow_until": 0.62,  # from then on, images have their full size
     # Network
-    "width": 64,  # channels of the first group, before it is narrowed
-    "narrow_first": 0.25,  # it drops this share of them, as they are slow on its large maps
-    "widen_second": 4.0,  # the second group has this many times `width`
+    "width": 64,  # channels of the first group
+    "widen_second": 4.0,  # the second group has this many times as many
     "widen_third": 4.0,  # and so has the third; a short run cannot make use of more
     "activation": "gelu",  # the groups' activation, from ACTIVATIONS
     "residual": True,  # add each group's second convolution to its input
@@ -79,7 +78,6 @@ hyp: Hyp = {
     "both_signs": True,  # the 1x1 layer after that starts as each pattern and its negative
     "widen_stem": 0.5,  # only without both_signs: that layer's channels, over `width`
     "bn_momentum": 0.4,  # high, because the weights move fast
-    "head_mean": True,  # the head reads each feature's mean over the map, added to its maximum
     "logit_scale": 1 / 6,  # small logits keep the first steps calm
     "pnorm": False,  # p-norm weight normalisation (see the loop); the rest was tuned without it
     # Optimisation. These rates suit only SGD on this net: another optimizer needs its own.
@@ -162,19 +160,17 @@ class Group(nn.Module):
 class SpeedyResNet(nn.Module):
     def __init__(self, h: Hyp, channels: int = 3, classes: int = 10) -> None:
         super().__init__()
-        patch, width = 4 * channels, h["width"]
-        stem = 2 * patch if h["both_signs"] else math.ceil(width * h["widen_stem"])
-        first = width - int(width * h["narrow_first"]) // 8 * 8  # tensor cores work in eights
-        second, third = math.ceil(width * h["widen_second"]), math.ceil(width * h["widen_third"])
+        patch, first = 4 * channels, h["width"]
+        stem = 2 * patch if h["both_signs"] else math.ceil(first * h["widen_stem"])
+        second, third = math.ceil(first * h["widen_second"]), math.ceil(first * h["widen_third"])
         self.whiten = nn.Conv2d(channels, patch, kernel_size=2, bias=False)  # (B, 12, 31, 31)
         self.project = nn.Conv2d(patch, stem, kernel_size=1, bias=False)  # (B, 24, 31, 31)
         self.groups = nn.Sequential(
-            Group(stem, first, h),  # (B, 48, 15, 15)
+            Group(stem, first, h),  # (B, 64, 15, 15)
             Group(first, second, h),  # (B, 256, 7, 7)
             Group(second, third, h),  # (B, 256, 3, 3)
         )
         self.head = nn.Linear(third, classes, bias=False)
-        self.head_mean = h["head_mean"]
         self.logit_scale = h["logit_scale"]
 
         identity = torch.eye(patch)
@@ -193,8 +189,6 @@ class SpeedyResNet(nn.Module):
         maps = self.groups(F.gelu(self.project(self.whiten(images))))
         places = maps.permute(0, 2, 3, 1).flatten(1, 2)  # (B, 9, 256)
         features = places.max(1).values  # (B, 256): each feature's best match, wherever it is
-        if self.head_mean:  # so that every place gets a gradient, and not only the best
-            features = features + places.mean(1)
         return self.head(features) * self.logit_scale
 
 
@@ -382,7 +376,6 @@ def check_settings(h: Hyp, side: int = 32) -> None:
         "weight_decay brightness ema_warmup whiten_images eval_every": (0, 1e9),
         "contrast cutmix_from start_scale grow_until bn_momentum label_smoothing": (0, 1),
         "momentum warmup final_lr_ratio ema_from ema_decay": (0, 1),
-        "narrow_first": (0, 0.9),
         "translate cutmix": (0, side - 1),
     }
     choices: Hyp = dict(activation=[*ACTIVATIONS], tta=[1, 2, 6], precision=["auto", *DTYPES])

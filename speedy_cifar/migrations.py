@@ -18,8 +18,6 @@ _HEAD = 32
 _RATES = "lr", "bias_lr", "weight_decay"
 _CONVERTED = *_RATES, "cutmix_epochs", "ema_epochs", "unit_head"
 _GONE = "trim", "trim_on_gpu", "fold", "mask_pool"  # they changed only the speed
-# For each script, the keys that it has gained, with the values that suit a run which lacks them.
-_ADDED: dict[str, Hyp] = {"speedy": {"narrow_first": 0.0, "head_mean": False}}
 
 
 def _is_old(record: Record) -> bool:
@@ -66,7 +64,7 @@ def _rates(old: Hyp, batch: int) -> Hyp:
 
 def settings_of(record: Record) -> Hyp:
     """A record's settings in today's units. Some may be keys that only the other script has."""
-    old = _ADDED.get(RECIPES[recipe_of(record)].script, {}) | record["hyp"]
+    old = record["hyp"]
     if not _is_old(record):
         return old
     batch = min(old["batch_size"], record.get("train_examples", old["batch_size"]))

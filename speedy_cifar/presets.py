@@ -29,7 +29,6 @@ _HLB: Hyp = {
     "cutmix_from": 384 / 605,  # after 8 epochs of 48 steps
     "start_scale": 1.0,
     "width": 64,
-    "narrow_first": 0.0,
     "widen_second": 4.0,
     "widen_third": 8.0,
     "activation": "gelu",
@@ -40,7 +39,6 @@ _HLB: Hyp = {
     "both_signs": False,
     "widen_stem": 0.5,
     "bn_momentum": 0.5,
-    "head_mean": False,
     "logit_scale": 1 / 9,
     "label_smoothing": 0.2,
     "lr": 1.64,

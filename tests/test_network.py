@@ -40,26 +40,6 @@ def test_a_third_convolution_adds_the_shortcut_before_its_activation():
     torch.testing.assert_close(group(x), silu(first - 3 * silu(2 * first)))
 
 
-@pytest.mark.stock
-@pytest.mark.parametrize(
-    "width, share, first", [(64, 0.25, 48), (48, 0.25, 40), (16, 0.25, 16), (8, 0.9, 8), (5, 0, 5)]
-)
-def test_only_the_first_group_is_narrowed_and_by_whole_eights(width, share, first):
-    net = SCRIPT.SpeedyResNet(sc.settings(width=width, narrow_first=share))
-    assert [group.conv2.out_channels for group in net.groups] == [first, 4 * width, 4 * width]
-
-
-@pytest.mark.stock
-@pytest.mark.parametrize("head_mean", [False, True])
-def test_the_head_reads_the_maximum_and_perhaps_the_mean(head_mean):
-    net, seen = SCRIPT.SpeedyResNet(sc.settings(width=8, head_mean=head_mean)), {}
-    net.groups.register_forward_hook(lambda _, __, maps: seen.update(maps=maps))
-    net.head.register_forward_pre_hook(lambda _, x: seen.update(features=x[0]))
-    net(torch.randn(3, 3, 32, 32))
-    expected = seen["maps"].amax((2, 3)) + head_mean * seen["maps"].mean((2, 3))
-    torch.testing.assert_close(seen["features"], expected)
-
-
 def test_dirac_filters_pass_their_input_on(recipe):
     h = sc.settings(recipe, dirac=True, width=8, widen_second=2)
     conv, x = module_of(recipe).SpeedyResNet(h).groups[1].conv1, torch.randn(2, 8, 6, 6)
@@ -75,7 +55,7 @@ def test_the_dirac_start_suits_an_edited_layer(tmp_path, recipe, form, side):
     new = f"conv2 = nn.Conv2d(outputs, outputs, {side}, padding={side // 2}, bias=False, {form})"
     script = script_of(written(tmp_path / "mine.py", (old, new), recipe=recipe))
     conv = script.SpeedyResNet(script.hyp | {"width": 32}).groups[0].conv2
-    torch.testing.assert_close(conv(x := torch.randn(2, conv.in_channels, 6, 6)), x)
+    torch.testing.assert_close(conv(x := torch.randn(2, 32, 6, 6)), x)
 
 
 def test_p_norm_acts_on_the_weights_that_each_step_uses(tiny):

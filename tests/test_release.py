@@ -107,20 +107,6 @@ def test_fine_tuning_converts_the_old_units(stored, release, recipe):
     assert h.keys() == sc.settings(recipe).keys()
 
 
-@pytest.mark.stock
-def test_a_checkpoint_that_lacks_the_newer_keys_keeps_its_net(tiny, tmp_path):
-    """The pinned nets are too narrow for `narrow_first` to change them."""
-    then = {"narrow_first": 0, "head_mean": False}
-    net, record = train(tiny, width=32, epochs=0.5, **then)
-    sc.save_checkpoint(path := tmp_path / "net.pt", net, record)
-    saved = torch.load(path, weights_only=True)
-    saved["record"]["hyp"] = {k: v for k, v in saved["record"]["hyp"].items() if k not in then}
-    torch.save(saved, path)
-    logits = sc.predict(*sc.load_checkpoint(path), tiny.test_images)
-    assert logits.equal(sc.predict(net, record, tiny.test_images))
-    assert then.items() <= train(tiny, start_from=path, width=32, epochs=0.5)[1]["hyp"].items()
-
-
 @pytest.mark.parametrize("mix", json.loads((folder_of(RELEASES[0]) / "mixes.logits").read_text()))
 @pytest.mark.stock
 def test_a_checkpoint_of_any_mix_of_flags_gives_its_logits_and_is_fine_tuned(stored, mix):

@@ -35,11 +35,7 @@ def usual(tiny):
 )
 def test_every_setting_changes_the_result(tiny, usual, recipe, key):
     base, before = BASE[recipe], usual[recipe]
-    needed = {
-        "widen_stem": {"both_signs": False},
-        "loss_scale": {"precision": "fp16"},
-        "narrow_first": {"width": 32},  # it drops eight channels at a time
-    }.get(key)
+    needed = {"widen_stem": {"both_signs": False}, "loss_scale": {"precision": "fp16"}}.get(key)
     default = sc.settings(recipe, **base)[key]
     value = (
         CHANGES[key] if key in CHANGES else not default if type(default) is bool else default / 2

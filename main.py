@@ -88,12 +88,6 @@ hyp: Hyp = {
     "weight_decay": 1e-3,  # high, as it keeps the weights small, and so quick to turn
     "warmup": 0.15,  # the learning rate climbs until then
     "final_lr_ratio": 0.1,  # the last learning rate over the peak; the average settles the rest
-    "stem_until": 1.0,  # the stem's rate falls to 0 by then, and it is frozen; 1 is off
-    "first_until": 1.0,  # the same for the first group
-    "cooling": 0.2,  # how long that fall takes
-    "middle_scale": 0.875,  # the second size
-    "middle_from": 0.31,  # when it starts
-    "head_mean": False,  # the head reads the mean too
     "ema_from": 0.16,  # from then on, the net keeps being reset to its average; 1 is off
     "ema_every": 5,  # steps between blends into that exponential moving average (EMA)
     "ema_decay": 0.77,  # how much of the old average the last blend keeps
@@ -178,7 +172,6 @@ class SpeedyResNet(nn.Module):
         )
         self.head = nn.Linear(third, classes, bias=False)
         self.logit_scale = h["logit_scale"]
-        self.head_mean = h["head_mean"]
 
         identity = torch.eye(patch)
         self.whiten.requires_grad_(False)
@@ -196,8 +189,6 @@ class SpeedyResNet(nn.Module):
         maps = self.groups(F.gelu(self.project(self.whiten(images))))
         places = maps.permute(0, 2, 3, 1).flatten(1, 2)  # (B, 9, 256)
         features = places.max(1).values  # (B, 256): each feature's best match, wherever it is
-        if self.head_mean:
-            features = features + places.mean(1)
         return self.head(features) * self.logit_scale
 
 
@@ -247,7 +238,7 @@ def shrink(images: Tensor, progress: float, h: Hyp) -> Tensor:
     """24 pixels a side, then 28, then all 32. Coarse shapes are learnt first, and cost less."""
     if progress >= h["grow_until"] or h["start_scale"] == 1:
         return images
-    scale = h["start_scale"] if progress < h["middle_from"] else h["middle_scale"]
+    scale = h["start_scale"] if progress < h["grow_until"] / 2 else (h["start_scale"] + 1) / 2
     size = [max(9, round(side * scale)) for side in images.shape[2:]]  # the net needs 9 pixels
     # This equals `F.interpolate(images, ...)`, but CUDA resizes in parallel only from 16 channels
     # up. So the batch goes in as one image of B * 3 channels.
@@ -308,14 +299,6 @@ def make_optimizers(net: nn.Module, h: Hyp) -> list[Optimizer]:
         dict(params=[p for p in learning if p not in biases], lr=h["lr"], weight_decay=decay),
         dict(params=[p for p in learning if p in biases], lr=h["bias_lr"], weight_decay=bias_decay),
     ]
-    until = dict.fromkeys(net.project.parameters(), h["stem_until"])
-    until |= dict.fromkeys(net.groups[0].parameters(), h["first_until"])
-    groups = [
-        group | dict(params=params, until=end)
-        for group in groups
-        for end in sorted({1.0, *until.values()})
-        if (params := [p for p in group["params"] if until.get(p, 1.0) == end])
-    ]
     return [SGD(groups, momentum=h["momentum"], nesterov=h["momentum"] > 0, foreach=True)]
 
 
@@ -335,16 +318,11 @@ def train_steps(
     """The training loop. It yields each step's loss, and never waits for the GPU."""
     net.train()
     ema: dict[str, Tensor] = {}
-    learning = [(n, p) for n, p in net.named_parameters() if p.requires_grad]
-    early = [(p, h["stem_until"]) for n, p in learning if "project." in n]
-    early += [(p, h["first_until"]) for n, p in learning if "groups.0." in n]
     for batch in loader:
         progress = batch.step / batch.steps
         if h["pnorm"]:  # these two layers' rows may turn, but not grow or shrink
             for weight, p in ((net.project.weight, 2.2), (net.head.weight, 5)):
                 weight.data /= weight.data.norm(p, dim=1, keepdim=True)
-        for p, end in early:
-            p.requires_grad = progress < end
         logits = logits_of(net, shrink(batch.images, progress, h), h)
         loss = criterion(logits, batch.targets).mean()
 
@@ -358,8 +336,6 @@ def train_steps(
         for optimizer in optimizers:
             for group in optimizer.param_groups:
                 group["lr"] = cycle * group.setdefault("peak_lr", group["lr"])
-                if group["until"] < 1:
-                    group["lr"] *= min(1, max(0, group["until"] - progress) / h["cooling"])
             optimizer.step()
 
         # The average counts for little at first, and for much at the end, when the net must settle.

@@ -31,8 +31,9 @@ def test_at_full_size_every_stage_passes_its_check(demo, recipe):
     full = {key: sc.settings(recipe)[key] for key in SMALL}
     record = train(demo, recipe, **full | GPU)[1]
     assert record["graphed"] and not record["notes"]
-    used = [family["used"] for family in record["kernels"].values()]
-    assert used == [True] * (2 + (recipe == "fast"))
+    used = {name for name, family in record["kernels"].items() if family["used"]}
+    # The stem's kernel has no backward pass, and the projection of `speedy` learns.
+    assert used == {"speedy": {"groups"}, "fast": {"groups", "stem", "muon"}}[recipe]
 
 
 def test_the_resize():

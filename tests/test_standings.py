@@ -1,5 +1,6 @@
 """The README's picture."""
 
+import json
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -73,6 +74,7 @@ def test_the_readme_has_the_table_of_the_figures_and_gets_it_again(clone):
 
 def test_a_cards_figures_reach_the_table_and_the_picture(clone, tiny, monkeypatch, capsys):
     h, path = sc.settings("fast"), clone / "figures.jsonl"
+    standings.FIGURES.write_text(json.dumps(figures.read(standings.FIGURES) | {"measured": []}))
     run = train(tiny)[1] | {"hyp": h, "device": "Card 9", "data_hash": CIFAR10_HASH}
     unfit = {"device": "cpu"}, {"data_hash": "noise"}, {"hyp": h | {"graphs": False}}
     append_result(path, {"format": 1, "part": "tests", "outcome": "done"})
@@ -103,6 +105,7 @@ def test_a_cards_figures_reach_the_table_and_the_picture(clone, tiny, monkeypatc
 
 def test_a_race_with_the_peers_becomes_a_column(clone, capsys):
     path = clone / "peers.jsonl"
+    standings.FIGURES.write_text(json.dumps(figures.read(standings.FIGURES) | {"measured": []}))
     race = {"format": 1, "device": "Chip 9", "precision": "bf16", "train_examples": 50_000}
     race |= {"changes": {}, "compiled": False}
     race |= {"step_seconds": {"fast": [100, 100, 200], "airbench94": [300, 400, 400]}}

@@ -1,4 +1,4 @@
-"""The workbench: it runs main.py, fast.py or an edited copy faster, and in experiments."""
+"""The workbench: it runs main.py, fast.py or an edited copy on other data, and in experiments."""
 
 from pathlib import Path
 from typing import Any

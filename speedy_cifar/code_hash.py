@@ -23,12 +23,14 @@ from types import ModuleType
 from typing import Any
 
 PACKAGE = Path(__file__).resolve().parent
+KERNELS = PACKAGE.with_name("speedy_kernels")
 # PyTorch imports `logging` as a process begins, and a log record tells how long ago that was.
 STARTED_AT = time.time() - logging.makeLogRecord({}).relativeCreated / 1000
-_TRAINING = "hyperparameters presets scripts runs/* speed/* data/selection data/splits".split()
+_TRAINING = "hyperparameters presets scripts runs/* data/selection data/splits".split()
 # They are read now, while they are being imported, since they may be edited before the first run.
 _OUR_CODE = [file.read_bytes() for name in _TRAINING for file in sorted(PACKAGE.glob(f"{name}.py"))]
-_LIBRARIES = PACKAGE, sysconfig.get_path("stdlib"), site.getusersitepackages()
+_OUR_CODE += [file.read_bytes() for file in sorted(KERNELS.glob("*.py"))]
+_LIBRARIES = PACKAGE, KERNELS, sysconfig.get_path("stdlib"), site.getusersitepackages()
 
 _executed_text: weakref.WeakKeyDictionary[ModuleType, bytes | None] = weakref.WeakKeyDictionary()
 

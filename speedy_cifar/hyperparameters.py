@@ -16,14 +16,17 @@ ARGUMENTS = "precision", "eval_every"
 
 REPLACED_BY = {  # the settings that a piece of one's own leaves unused; a record has None for them
     "make_optimizer": """lr bias_lr momentum weight_decay
-        muon muon_lr muon_momentum muon_weight_decay""".split(),
+        muon muon_lr muon_momentum muon_weight_decay
+        muon_rescale muon_rescale_gap muon_rescale_growth""".split(),
     "callback": "lr bias_lr muon_lr warmup decay_until final_lr_ratio".split(),
     "rate": "warmup decay_until final_lr_ratio".split(),
     "loss": ["label_smoothing"],
 }
 
 _ONLY_WITH = {  # a key that turns a trick on, the value that turns it off, and that trick's keys
-    ("muon", False): "muon_lr muon_momentum muon_weight_decay muon_rescale",
+    ("muon", False): """muon_lr muon_momentum muon_weight_decay
+        muon_rescale muon_rescale_gap muon_rescale_growth""",
+    ("muon_rescale", False): "muon_rescale_gap muon_rescale_growth",
     ("cutmix", 0): "cutmix_from",
     ("sample_share", 1): "hard_examples full_epochs",
     ("start_scale", 1): "grow_until",
@@ -48,6 +51,12 @@ def refuse_idle(keys: Iterable[str], runs: Sequence[Hyp]) -> None:
 
 def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
+
+
+def learning_rates(h: Hyp) -> str:
+    """Their flags, for advice after a run has failed."""
+    *others, last = [flag(key) for key in h if key.endswith("lr")] or ["the learning rate"]
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def describe(changes: Hyp) -> str:

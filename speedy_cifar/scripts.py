@@ -4,7 +4,6 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
-import inspect
 import json
 import linecache
 import sys
@@ -16,11 +15,12 @@ from typing import Any
 from urllib.request import url2pathname
 
 from speedy_cifar import code_hash
-from speedy_cifar.code_hash import PACKAGE
+from speedy_cifar.code_hash import KERNELS, PACKAGE
 from speedy_cifar.messages import BadInput, blame
 from speedy_cifar.presets import RECIPES, SCRIPTS, Hyp
 
-_NEEDED = "RECIPE hyp Data check_settings make_net train_steps predict speedrun".split()
+_NEEDED = "RECIPE hyp Data check_settings make_net predict".split()  # to load a checkpoint
+_NEEDED_TO_TRAIN = "accelerated logits_of schedule speedrun train_steps warm_up".split()
 _BY_HASH: dict[str, "Script"] = {}  # every script that has trained or loaded a net in this process
 _BY_PATH: dict[Path, "Script"] = {}
 
@@ -45,10 +45,10 @@ def _stock_folder() -> Path:
     if not (PACKAGE / "main.py").exists():
         return PACKAGE.parent
     for clone in _clones():
-        theirs = _sources(clone / "speedy_cifar")
+        theirs = _sources(clone / PACKAGE.name)
         with contextlib.suppress(OSError):
             theirs |= {Path(name): (clone / name).read_bytes() for name in SCRIPTS.values()}
-        if theirs != _sources(PACKAGE):
+        if theirs != _sources(PACKAGE) or _sources(clone / KERNELS.name) != _sources(KERNELS):
             problem = f"the installed speedy-cifar differs from the clone in {clone}"
             raise BadInput(f"{problem}; run `pip install -e .` there, so that edits count")
     return PACKAGE
@@ -67,13 +67,19 @@ class Script:
         _stock_folder()  # it refuses a stale install
         self.names, self.text = names, text
         self.file = Path(names.get("__file__") or "your notebook").name
-        if missing := [name for name in _NEEDED if name not in names]:
-            way_out = "make your edit in a copy of today's main.py or fast.py"
-            raise BadInput(f"{self.file} has no {missing[0]}; {way_out}")
+        self._require(_NEEDED)
         if names["RECIPE"] not in SCRIPTS:
             raise BadInput(f"the RECIPE of {self.file} must stay {' or '.join(map(repr, SCRIPTS))}")
         self.modules = code_hash.own_modules(text, names) if text else []
         self.texts = [text, *(code_hash.executed_text(m, imported_after(m)) for m in self.modules)]
+
+    def _require(self, names: list[str], purpose: str = "") -> None:
+        if missing := [name for name in names if name not in self.names]:
+            way_out = "make your edit again in a copy of today's main.py or fast.py"
+            raise BadInput(f"{self.file} has no {missing[0]}{purpose}; {way_out}")
+
+    def require_trainable(self) -> None:
+        self._require(_NEEDED_TO_TRAIN, ", which the package needs to train")
 
     def __getattr__(self, name: str) -> Any:
         if name not in self.names:
@@ -109,6 +115,22 @@ class Script:
             yield dict(hyp)
         finally:
             hyp.update(before)
+
+    @contextlib.contextmanager
+    def defining(self, **values: Any) -> Iterator[None]:
+        """Define names of the script again for a while, as a later cell of a notebook would."""
+        before = {name: self.names[name] for name in values if name in self.names}
+        try:
+            self.names.update({name: values[name] for name in before})
+            yield
+        finally:
+            self.names.update(before)
+
+
+def around(functions: dict[str, Any], owner: Any, *names: str) -> dict[str, Callable]:
+    """For `defining`: the owner's methods of these names, each given the old function first."""
+    present = [name for name in names if name in functions]
+    return {name: functools.partial(getattr(owner, name), functions[name]) for name in present}
 
 
 def _execute(path: Path, name: str) -> Script:
@@ -151,17 +173,11 @@ def _from_file(path: Path) -> Script:
     return _BY_PATH[path]
 
 
-def _running_text(names: dict[str, Any]) -> bytes | None:
-    """The file of a script that is handing over to us, unless it has been saved since it began."""
-    frame = inspect.currentframe()
-    while frame and not (frame.f_globals is names and frame.f_code.co_name == "<module>"):
-        frame = frame.f_back
-    with contextlib.suppress(OSError, SyntaxError):
-        if frame and "get_ipython" not in names:  # a notebook's other cells are not in the file
-            text = Path(frame.f_code.co_filename).read_bytes()
-            if compile(text, frame.f_code.co_filename, "exec") == frame.f_code:
-                return text
-    return None
+def names_if_running(path: Any) -> dict[str, Any] | None:
+    """The globals of `__main__`, if that is this file."""
+    names = vars(sys.modules["__main__"])
+    file = names.get("__file__")
+    return names if file and path and Path(file).resolve() == Path(path).resolve() else None
 
 
 def script_of(given: Any = None) -> Script:
@@ -169,9 +185,11 @@ def script_of(given: Any = None) -> Script:
     if given is None or isinstance(given, Script):
         return given or _stock("speedy")
     if isinstance(given, ModuleType | dict):
-        names = given if isinstance(given, dict) else vars(given)
-        return Script(names, _running_text(names))
+        return Script(given if isinstance(given, dict) else vars(given), None)
     with blame(f"the script {given}", "correct it"):
+        names = names_if_running(given)
+        if names and "get_ipython" in names:  # under `%run -i`, it may use the other cells' names
+            return Script(names, None)
         return _from_file(Path(given).resolve())
 
 

@@ -1,39 +1,18 @@
 """The way in: a path, a known set's name, arrays or `Dataset`s."""
 
 import os
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 from speedy_cifar.data.arrays import make_data
 from speedy_cifar.data.demo import demo_data
+from speedy_cifar.data.download import find_cifar
 from speedy_cifar.data.formats.cifar import from_script
 from speedy_cifar.data.formats.dataset import is_dataset, read_datasets
 from speedy_cifar.data.listing import archive_above, without_pattern
 from speedy_cifar.data.readers import from_found, read_path
 from speedy_cifar.data.sets import MAX_SIDE, SMALLEST, Data, Levels, Request
-from speedy_cifar.messages import BadInput, blame, say
-from speedy_cifar.scripts import script_of
-
-
-def _find_cifar(classes: int, request: Request) -> Data:
-    """From the cache, or where torchvision, Keras or a browser left it, or else by a download."""
-    script, datasets = script_of(request.script), import_module("torchvision.datasets")
-    cache = script.CACHE.with_name(f"cifar-{classes}")
-    keras = Path(os.environ.get("KERAS_HOME") or "~/.keras", "datasets")
-    places = [Path(p).expanduser() for p in (".", "data", f"cifar{classes}", "~/data", keras)]
-    names = "cifar-100-*" if classes == 100 else "cifar-10-*.tar.gz"
-    dataset = datasets.CIFAR10 if classes == 10 else datasets.CIFAR100
-    found = [script.find_cifar10() if classes == 10 else min(cache.glob("cifar*/"), default=None)]
-    found += [copy for place in places for copy in sorted(place.glob(names))]
-    if copy := next(filter(None, found), None):
-        say(f"Reading CIFAR-{classes} from {copy}")
-        return read_path(copy, request)
-    try:
-        folder = script.download(dataset, cache)
-    except (ValueError, OSError) as error:
-        raise BadInput(f"{error}, or try --data demo") from error
-    return read_path(folder, request)
+from speedy_cifar.messages import BadInput, blame
 
 
 def is_stored(path: Any) -> bool:
@@ -75,7 +54,7 @@ def load_data(
     if name == "demo":
         return demo_data(Request(size))
     if name:
-        return _find_cifar(int(name.removeprefix("cifar")), request)
+        return find_cifar(int(name.removeprefix("cifar")), request)
     if hasattr(path, "train_images") and not isinstance(path, Data):
         return from_script(path, request)
     parts = list(path) if isinstance(path, tuple | list) else [path]

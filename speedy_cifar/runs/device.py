@@ -66,7 +66,11 @@ def kept_random_state() -> Iterator[None]:
 def peak_memory(device: torch.device) -> int | None:
     """Bytes: the run's tensors on CUDA, the driver's on an Apple GPU, else the whole process's."""
     if device.type == "cuda":
-        return torch.cuda.max_memory_allocated(device)
+        # A replay allocates nothing: its activations lie in the free part of its graph's pool.
+        segments = [s for s in torch.cuda.memory_snapshot() if s["device"] == device.index]
+        pooled = [segment for segment in segments if any(segment["segment_pool_id"])]
+        for_graphs = sum(segment["total_size"] - segment["allocated_size"] for segment in pooled)
+        return torch.cuda.max_memory_allocated(device) + for_graphs
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()
     if sys.platform == "win32":

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from speedy_cifar.hyperparameters import learning_rates
 from speedy_cifar.messages import Diverged
 
 
@@ -38,7 +39,7 @@ class ImageScores(NamedTuple):
 
 def finite(loss: float) -> float:
     if not math.isfinite(loss):
-        raise Diverged(f"the loss became {loss}; lower --lr, or try --precision fp32")
+        raise Diverged(f"the loss became {loss}; lower the learning rates, or try --precision fp32")
     return loss
 
 
@@ -58,8 +59,10 @@ def tempered_loss(logits: Tensor, labels: Tensor) -> float:
 def failure(labels: Tensor, record: dict[str, Any]) -> tuple[str | None, str | None]:
     """Numbers can stay finite and still mean nothing. This gives how, and any note for the user."""
     loss = record["test_loss"]
-    rate = "your optimizer's rate" if "make_optimizer" in record["own"] else "--lr and --bias-lr"
-    if "make_optimizer" not in record["own"] and "make_model" in record["own"]:
+    rate = learning_rates(record["hyp"])
+    if "make_optimizer" in record["own"]:
+        rate = "your optimizer's rate"
+    elif "make_model" in record["own"]:
         rate += " (they suit the stock net; make_optimizer gives yours its own)"
     # Such a run only tries the code out, and BatchNorm's statistics still lag.
     brief_run = record["steps"] < 20

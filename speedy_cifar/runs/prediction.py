@@ -12,10 +12,10 @@ from speedy_cifar import migrations
 from speedy_cifar.hyperparameters import check_values, defaults, package_settings, used_settings
 from speedy_cifar.messages import BadInput
 from speedy_cifar.presets import Hyp
-from speedy_cifar.runs.device import PRECISIONS, choose_device, kept_random_state
+from speedy_cifar.runs.device import choose_device, kept_random_state
 from speedy_cifar.runs.scaling import scaled
-from speedy_cifar.scripts import Script, known_script, script_for
-from speedy_cifar.speed.cpu import convolutions
+from speedy_cifar.runs.speed import Speed
+from speedy_cifar.scripts import Script, around, known_script, script_for
 
 _MOST_VALUES = 2**25  # of pixels, and of logits, in memory at once: CIFAR's test set is one piece
 
@@ -63,7 +63,8 @@ def logits_of(
     if precision == "auto" and record["precision"] == "fp32":
         chosen = "fp32"
     h: Hyp = stored_settings(record, script) | (changes or {}) | {"precision": chosen}
-    check_values(h, script)
+    # The net exists already, even if a new run with its settings would be refused.
+    check_values({key: h[key] for key in ("batch_size", "tta", "tta_share") if key in h}, script)
     switches = package_settings(h, script)
     if any(p.dtype.itemsize == 2 for p in net.parameters()):  # BatchNorm's eps needs fp32
         net = copy.deepcopy(net).float()
@@ -72,10 +73,12 @@ def logits_of(
         memory_format=torch.channels_last if channels_last else torch.contiguous_format
     )
     size = max(1, _MOST_VALUES // max(math.prod(record["image_shape"]), 8 * len(record["classes"])))
-    faster = convolutions(where, PRECISIONS[chosen], h["batch_size"], switches)
+    # On a GPU, a single evaluation would not repay the set-up.
+    speed = Speed(script, switches | {"fused": False, "graphs": False})
+    switched = around(script.names, speed, "accelerated")
     try:
         for piece in images.split(size):
-            with script.set_to(h) as hyp, faster:
+            with script.set_to(h) as hyp, script.defining(**switched):
                 logits = script.predict(net.eval(), scaled(piece, record["scale"], where), hyp)
             yield logits.cpu()
     finally:

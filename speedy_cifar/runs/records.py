@@ -67,7 +67,8 @@ def _is_row(row: Any) -> bool:
 
 
 _FIELDS: dict[str, Callable[[Any], bool]] = {  # those that are read again, and what each must be
-    **dict.fromkeys(["accuracy", "train_seconds", "compile_seconds", "tempered_loss"], _is_number),
+    **dict.fromkeys(["accuracy", "tempered_loss"], _is_number),
+    **dict.fromkeys(["train_seconds", "eval_seconds", "compile_seconds"], _is_number),
     "flops": lambda flops: flops is None or _is_number(flops),
     **dict.fromkeys(["format", "seed", "train_examples", "test_examples"], _of_type(int)),
     **dict.fromkeys(["recipe", "data", "data_hash", "device", "precision"], _of_type(str)),

@@ -15,6 +15,7 @@ from torch import nn
 
 from speedy_cifar.data.load import load_data
 from speedy_cifar.data.sets import Data
+from speedy_cifar.hyperparameters import learning_rates
 from speedy_cifar.messages import BadInput, Diverged, Refusal, blame, escaped, say, show
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.checkpoints import read_checkpoint, save_checkpoint, stored_levels
@@ -29,6 +30,7 @@ from speedy_cifar.runs.records import (
     target,
 )
 from speedy_cifar.runs.train import train
+from speedy_cifar.scripts import names_if_running
 
 
 def check_writable(option: str, path: Path) -> None:
@@ -131,8 +133,19 @@ def _keep(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> N
         raise failure
 
 
+def _times(runs: list[dict[str, Any]]) -> str:
+    """Of runs on one device."""
+    training = [run["train_seconds"] for run in runs]
+    whole = [run["train_seconds"] + run.get("eval_seconds", 0) for run in runs]
+    spread = f" (std {statistics.stdev(whole):.2f})" if len(runs) > 1 else ""
+    with_tta = f"Mean {statistics.mean(whole):.2f} s{spread} with TTA"
+    without = f"{statistics.mean(training):.2f} s of training"
+    return f"{with_tta}, and {without}, on {escaped(runs[0]['device'])}"
+
+
 def run_series(args: argparse.Namespace, overrides: Hyp) -> None:
     """Train on each seed, and keep each result as soon as it exists."""
+    args.script.require_trainable()
     seeds = range(args.seed, args.seed + args.runs)
     _check_outputs(args, args.out and args.out / "results.jsonl", seeds)
     started = time.perf_counter()
@@ -147,13 +160,13 @@ def run_series(args: argparse.Namespace, overrides: Hyp) -> None:
     for seed in (seed for seed in seeds if seed not in done):
         net, done[seed] = train(data, args.recipe, seed=seed, hyp=overrides, **options)
         options["load_seconds"] = 0
-        if args.given.names["__name__"] == "__main__":  # for a notebook or `python -i` to look at
-            args.given.names.update(net=net, record=done[seed])
+        if names := names_if_running(args.given.names.get("__file__")):
+            names.update(net=net, record=done[seed])  # for a notebook or `python -i` to look at
         if done[seed]["failed"] == "blew up":
-            raise Diverged(f"seed {seed} blew up, so it is not kept; lower --lr and --bias-lr")
+            rates = learning_rates(done[seed]["hyp"])
+            raise Diverged(f"seed {seed} blew up, so it is not kept; lower {rates}")
         _keep(args, net, done[seed])
     if args.runs > 1:
         print(summary([record["accuracy"] for record in done.values()], target(done[args.seed])))
         for device in dict.fromkeys(record["device"] for record in done.values()):
-            seconds = [run["train_seconds"] for run in done.values() if run["device"] == device]
-            print(f"Mean {statistics.mean(seconds):.2f} s of training, on {escaped(device)}")
+            print(_times([run for run in done.values() if run["device"] == device]))

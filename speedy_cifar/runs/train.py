@@ -1,15 +1,10 @@
 """`train`: one run of a script's `speedrun`, and its record."""
 
-import contextlib
-import io
 import platform
-import random
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,10 +13,10 @@ from speedy_cifar.data.selection import Images, fair_to_score
 from speedy_cifar.data.sets import Data, Request, first_classes
 from speedy_cifar.data.splits import UNKNOWN, hashes_of, keys_of
 from speedy_cifar.hyperparameters import REPLACED_BY, describe, full_settings, package_settings
-from speedy_cifar.messages import BadInput, Diverged, escaped, say, show
+from speedy_cifar.messages import BadInput, escaped, say, show
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.checkpoints import UNCHECKED, Start, stored_levels, trained_on
-from speedy_cifar.runs.custom import checked_logits, is_fitted, names_of, whitening_layers
+from speedy_cifar.runs.components import names_of
 from speedy_cifar.runs.device import (
     PRECISIONS,
     choose_device,
@@ -34,11 +29,11 @@ from speedy_cifar.runs.evaluation import ImageScores, failure, tempered_loss
 from speedy_cifar.runs.flops import count_flops
 from speedy_cifar.runs.limits import check_size
 from speedy_cifar.runs.loop import Loop
+from speedy_cifar.runs.models import is_fitted, own_model, whitening_layers
 from speedy_cifar.runs.plan import MIRROR_ADVICE, Plan, plan
 from speedy_cifar.runs.records import FORMAT, digest, weights_hash
 from speedy_cifar.runs.scaling import for_script
 from speedy_cifar.scripts import script_for
-from speedy_cifar.speed.cpu import convolutions
 
 
 def _heading(planned: Plan, split: str, run_is: str) -> Iterator[str]:
@@ -55,78 +50,43 @@ def _heading(planned: Plan, split: str, run_is: str) -> Iterator[str]:
         yield MIRROR_ADVICE
 
 
-def _remember_images(net: Any, images: Images, seen: Tensor) -> list[str]:
-    """The net keeps the hashes of all that it has trained on. Returns notes on its score."""
+def _remember_images(net: Any, images: Images, hashes: Tensor) -> None:
+    """The net keeps the hashes of all that it has trained on: these, and any that it brings."""
     brought = trained_on(net)  # by a model of the caller's that was trained before
     if len(brought):
         test_hashes = hashes_of(keys_of(*images.data[2:4]), images.data.sources[1])
         if not fair_to_score(images.given, test_hashes, brought).all():
             way_out = "give its checkpoint as start_from, which scores only the others"
             raise BadInput(f"your model has trained on some of the images to be scored; {way_out}")
-    net.trained_on = torch.cat([brought, seen, images.hashes]).unique()
-    notes = [UNCHECKED] if UNKNOWN in net.trained_on else []
+        hashes = torch.cat([brought, hashes]).unique()
+    net.trained_on = hashes
+
+
+def _notes_on_the_score(net: nn.Module, images: Images) -> list[str]:
+    notes = [UNCHECKED] if UNKNOWN in trained_on(net) else []
     if count := images.left_out:
         notes.append(f"{count:,} test images are copies of training images, and are not scored.")
-    for note in notes:
-        say(note)
     return notes
 
 
-@torch.no_grad()
-def _own_model(make_model: Any, data: Any, seed: int, h: Hyp) -> tuple[nn.Module, Hyp]:
-    """The caller's model on the device, and the changes to `h` that it needs."""
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.manual_seed(seed)
-    images = data.train_images[:2].clone()
-    net = make_model(images.shape[1], data.classes).to(images.device).eval()
-    checked_logits(net(images))  # lazy layers take their shapes from this pass
-    changes = {}
-    try:
-        net(images[:, :, : max(1, round(h["start_scale"] * images.shape[2]))].contiguous())
-    except Exception:  # it takes images of one size only
-        changes["start_scale"] = 1.0
-    if h.get("pnorm") and not hasattr(net, "project"):
-        raise BadInput("pnorm acts on the script's own net, and not on make_model's; leave it out")
-    layout = torch.contiguous_format if images.is_mps else torch.channels_last
-    return net.to(memory_format=layout), changes
-
-
-def _speedrun(loop: Loop, seed: int, net: nn.Module | None) -> Any:
-    given = {"loop": loop} | ({} if net is None else {"net": net})
-    try:
-        with contextlib.redirect_stdout(sys.stdout if loop.verbose else io.StringIO()):
-            result = loop.script.speedrun(loop.data, seed, **given)
-    except FloatingPointError as error:
-        raise Diverged(str(error)) from error
-    if not (loop.run and hasattr(result, "logits")):
-        problem = f"the speedrun of {loop.script.file} must call its `loop`, and return a Result"
-        raise BadInput(f"{problem}; keep both, as main.py has them")
-    return result
-
-
-def _facts(loop: Loop, result: Any) -> dict[str, Any]:
+def _facts(loop: Loop, result: Any, data: Any) -> dict[str, Any]:
     """The part of a record that the finished run can tell."""
-    script, data, net, run = loop.script, loop.data, result.net, loop.run
+    net, run, device = result.net, loop.run, data.test_images.device
     assert run
-    last_row = result.history[-1]
-    if (plain := last_row.get("accuracy_no_tta")) is None:
-        logits = script.predict(net, data.test_images, run.h | {"tta": 1})
-        plain = script.accuracy(logits, data.test_labels)
     scores = ImageScores.of([result.logits], data.test_labels)
     optimizer_steps = 0 if "make_optimizer" in loop.own else run.step
-    return loop.tuning.facts() | {
+    return loop.speed.facts(device) | {
+        "compile_seconds": loop.warm_up_seconds if loop.speed.compile else 0.0,
         "accuracy": float(result.accuracy),
-        "accuracy_no_tta": float(plain),
         "test_loss": scores.loss,
         "tempered_loss": tempered_loss(result.logits, data.test_labels),
         "steps": run.step,
         "stopped": run.stopped and run.step < run.steps,
-        "peak_memory_bytes": peak_memory(loop.device),
-        "flops": count_flops(script, net, run.h, loop.tuning.passes, optimizer_steps),
+        "peak_memory_bytes": peak_memory(device),
+        "flops": count_flops(loop.script, net, run.h, loop.components.passes, optimizer_steps),
         "whitened": any(map(is_fitted, whitening_layers(net))),
         "weights_hash": weights_hash(net),
-        "train_seconds": last_row["train_seconds"],
+        "train_seconds": result.history[-1]["train_seconds"],
         "eval_seconds": result.eval_seconds,
         "history": result.history,
         "versions": {"python": platform.python_version(), "torch": str(torch.__version__)},
@@ -209,6 +169,7 @@ def train(
     recipe, script = (start.recipe, start.script) if start else script_for(recipe, script)
     inherited = start.settings if start else {}
     seen = start.saved["trained_on"] if start else torch.empty(0, dtype=torch.int64)
+    script.require_trainable()
     full_settings(recipe, script, inherited | overrides)  # refuse a bad one before any download
     where, precision = choose_device(device, precision, script)
     name, started = prepare(where), now(where)
@@ -225,45 +186,45 @@ def train(
         check_size(script, images.data, h, bool(make_model), where.type == "cpu" and dtype)
         scale = start.saved["record"]["scale"] if start else given.scale
         on_device, scale = for_script(script, images.data, where, scale)
-        net = None
+        loop = Loop(script, own, switches, compile)
         if make_model:
-            net, planned.setters["your model"] = _own_model(make_model, on_device, seed, h)
+            loop.model, planned.setters["your model"] = own_model(make_model, on_device, seed, h)
             h |= planned.setters["your model"]
         split = "validation" if switches["validation"] else "test"
         if verbose:
             show(*map(escaped, _heading(planned, split, f"{recipe} ({script.file}) | {name}")))
-        notes: list[str] = []
+        hashes = torch.cat([seen, images.hashes]).unique()  # here, it is off the training clock
 
         def before_training(net: nn.Module) -> None:
             if start:
                 start.take_over(net, images.data)
-            notes.extend(_remember_images(net, images, seen))
+            _remember_images(net, images, hashes)
 
-        loop = Loop(script, on_device, switches, compile)
-        loop.own, loop.rows, loop.verbose = own, images.trained.to(where), verbose
+        loop.rows, loop.verbose = images.trained.to(where), verbose
         loop.before_training = before_training
-        batch = min(h["batch_size"], len(images.trained))
-        with script.set_to(h | arguments) as hyp, convolutions(where, dtype, batch, switches):
+        with script.set_to(h | arguments) as hyp:
             if verbose and (steps := script.schedule(on_device, hyp)[1]) < 50:
                 say(f"This run has only {steps} steps; more --epochs would give it more.")
-            if where.type == "cuda":  # the first fit loads its kernels, which is no part of a run
-                script.whitening(on_device.train_images, hyp)
-            loop.setup_seconds = load_seconds + now(where) - started
-            result = _speedrun(loop, seed, net)
-            facts = _facts(loop, result)
+            setup_seconds = load_seconds + now(where) - started
+            result, accuracy_no_tta = loop.speedrun(on_device, seed)
+            facts = _facts(loop, result, on_device) | {"accuracy_no_tta": accuracy_no_tta}
+        setup_seconds += loop.warm_up_seconds
 
+    for note in (notes := _notes_on_the_score(result.net, images)):
+        say(note)
     if start:
         names["start_from"] = str(start.path)
     if indices is not None:
         names["indices"] = f"{len(images.trained):,} rows {digest(images.trained.tolist())[:8]}"
     record: dict[str, Any] = dict(format=FORMAT, source_hash=script.source_hash, recipe=recipe)
     record |= dict(seed=seed, split=split, device=name, precision=precision, scale=scale)
-    record |= _data_facts(images) | facts | dict(setup_seconds=loop.setup_seconds)
-    h = {key: loop.pieces.h.get(key, value) for key, value in h.items()}  # as the loop got them
-    record |= _own_facts(h, names, loop.pieces.rates_by)
+    record |= _data_facts(images) | facts | dict(setup_seconds=setup_seconds)
+    assert loop.run
+    h = {key: loop.run.h.get(key, value) for key, value in h.items()}  # as the loop got them
+    record |= _own_facts(h, names, loop.components.rates_by)
     work = f" | {record['flops'] / 1e15:.3g} PFLOP" if record["flops"] else ""
     compiling = f" ({record['compile_seconds']:.1f} s compiling)" if compile else ""
-    clocks = f"eval {result.eval_seconds:.2f} s | setup {loop.setup_seconds:.2f} s{compiling}"
+    clocks = f"eval {result.eval_seconds:.2f} s | setup {setup_seconds:.2f} s{compiling}"
     if verbose:
         show(f"Accuracy {record['accuracy_no_tta']:.2%} without TTA{work} | {clocks}")
     record["failed"], verdict = failure(images.data.test_labels, record)

@@ -93,11 +93,13 @@ def from_script(loaded: Any, request: Request) -> Data:
     return data.noting(labels_from="its batches' labels", in_order=True, scale=scale)
 
 
-def _by_the_script(folder: PurePath, request: Request) -> Data:
+def by_the_script(folder: PurePath, request: Request) -> Data:
     """So that an edit of `load_cifar10` counts under every flag."""
+    script = script_of(request.script)
     try:
-        return from_script(script_of(request.script).load_cifar10(folder), request)
-    except ValueError as error:
+        with script.defining(DEVICE=torch.device("cpu")):  # the run chooses its device later
+            return from_script(script.load_cifar10(folder), request)
+    except (ValueError, OSError) as error:
         raise BadInput(str(error)) from error
 
 
@@ -112,7 +114,7 @@ def read_cifar(files: Files, folder: PurePath, layout: Any, request: Request) ->
         raise BadInput(f"{folder / longest} is far too long for CIFAR; replace it")
     check_room(folder, sum(lengths.values()) // record, (3, *(request.size or (32, 32))))
     if _is_the_scripts(folder, parts):
-        return _by_the_script(folder, request)
+        return by_the_script(folder, request)
     for path in (folder / part for part in parts):
         with blame(path):
             if path not in files:

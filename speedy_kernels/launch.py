@@ -29,15 +29,15 @@ def jitted(kernel: Any) -> Any:
     return triton.jit(function, do_not_specialize=sizes)
 
 
-def launch_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> None:
-    """Every fused kernel goes through here, so that the lab can count them."""
-    jitted(kernel)[grid](*arguments)
+def launch_kernel(kernel: Any, grid: tuple[int, ...], *arguments: Any) -> Any:
+    """Returns Triton's build of it."""
+    return jitted(kernel)[grid](*arguments)
 
 
-def kernels_take(x: Tensor, channels: int) -> bool:
+def kernels_take(maps: Tensor) -> bool:
     """They count in int32, compute in fp32, and move channels eight at a time."""
     floats = torch.float16, torch.bfloat16, torch.float32
-    return x.dtype in floats and channels % 8 == 0 and 0 < x[:, 0].numel() * channels < 2**30
+    return maps.dtype in floats and maps.shape[1] % 8 == 0 and 0 < maps.numel() < 2**30
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -1,23 +1,20 @@
 """Pool, BatchNorm, activation and residual sum as one function, by the Triton kernels."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from speedy_cifar.speed.block_kernels import (
+from speedy_kernels.block_kernels import (
     finish_statistics,
     normalise_and_activate,
     pool_and_measure,
     spread_gradient,
     sum_gradient,
 )
-from speedy_cifar.speed.launch import as_rows, kernels_take, launch_kernel
+from speedy_kernels.launch import as_rows, launch_kernel
 
-ACTIVATIONS: dict[str, Callable] = {"gelu": F.gelu, "silu": F.silu, "identity": lambda y: y}
 _TILE = 32, 64  # positions by channels: each of 128 threads takes 16 bytes of fp16, twice
 _MOST_PROGRAMS = 1024  # of a pass that sums: enough to fill a GPU, and few enough to add up in one
 
@@ -35,8 +32,8 @@ class _Block(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, shortcut: Any, weight: Tensor, bias: Tensor, *how: Any
     ) -> Tensor:
-        layer, pool, ctx.activation = how
-        ctx.shape, ctx.eps, channels = x.shape, float(layer.eps), x.shape[3]
+        running, momentum, ctx.eps, pool, ctx.activation = how
+        ctx.shape, channels = x.shape, x.shape[3]
         small = x.new_empty(len(x), x.shape[1] // 2, x.shape[2] // 2, channels) if pool else x
         mask = torch.empty_like(small, dtype=torch.uint8) if pool else None
         ctx.sizes = small[..., 0].numel(), x.shape[1], x.shape[2], channels // 8
@@ -46,8 +43,7 @@ class _Block(torch.autograd.Function):
         launch_kernel(pool_and_measure, grid, *tensors, *ctx.sizes, *_TILE)
 
         statistics = weight.new_empty(2, channels)
-        running = layer.running_mean, layer.running_var, layer.num_batches_tracked
-        blend = float(layer.momentum), grid[0], _MOST_PROGRAMS
+        blend = momentum, grid[0], _MOST_PROGRAMS
         launch_kernel(finish_statistics, (channels,), partial, statistics, *running, *blend)
         norm = *statistics, weight, bias
         ctx.save_for_backward(small, mask, *norm)
@@ -58,8 +54,6 @@ class _Block(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
-        if torch.is_grad_enabled():
-            raise RuntimeError("the kernels have no second derivative; use --no-fused")
         small, mask, *norm = ctx.saved_tensors
         dy, grid = dy.contiguous(), _grid(small, summing=True)
         count, _, _, eights = ctx.sizes
@@ -72,33 +66,22 @@ class _Block(torch.autograd.Function):
         numbers = ctx.eps, *ctx.sizes, ctx.activation, *_TILE
         launch_kernel(spread_gradient, _grid(small), *tensors, *numbers)
         for_shortcut = dy if ctx.needs_input_grad[1] else None
-        return dx, for_shortcut, totals[1], totals[0], None, None, None
+        return dx, for_shortcut, totals[1], totals[0], *[None] * 5
 
 
-def block_suits(norm: Any, x: Tensor, shortcut: Any, pool: bool, activation: str) -> bool:
-    """Whether the kernels take this layer and this map."""
-    if not isinstance(shortcut, Tensor | None):
-        return False
-    result = (*x.shape[:2], *(side // 2 if pool else side for side in x.shape[2:]))
-    if shortcut is not None and (shortcut.shape, shortcut.dtype) != (result, x.dtype):
-        return False
-    vectors = norm.running_mean, norm.running_var, norm.weight, norm.bias
-    if any(t is None or (t.dtype, t.shape) != (torch.float32, x.shape[1:2]) for t in vectors):
-        return False
-    usual = norm.training and norm.track_running_stats and norm.momentum is not None
-    has_variance = math.prod(result) > x.shape[1]  # a single value has none
-    return usual and has_variance and kernels_take(x, x.shape[1])
-
-
-def plain_block(norm: Any, x: Tensor, shortcut: Any, pool: bool, activation: str) -> Tensor:
-    y = norm(F.max_pool2d(x, 2) if pool else x)
-    y = ACTIVATIONS[activation](y)
-    return y if shortcut is None else shortcut + y
-
-
-def block(norm: Any, x: Tensor, shortcut: Any, pool: bool, activation: str) -> Tensor:
-    if not block_suits(norm, x, shortcut, pool, activation):
-        return plain_block(norm, x, shortcut, pool, activation)
+def block(
+    x: Tensor,
+    shortcut: Tensor | None,
+    running_mean: Tensor,
+    running_var: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    momentum: float,
+    eps: float,
+    pool: bool,
+    activation: str,  # "gelu", "silu" or "identity"
+) -> Tensor:
+    """`shortcut + activation(batch_norm(max_pool2d(x, 2)))`, in training."""
     shortcut = None if shortcut is None else as_rows(shortcut)
-    y = _Block.apply(as_rows(x), shortcut, norm.weight, norm.bias, norm, pool, activation)
-    return y.permute(0, 3, 1, 2)
+    how = (running_mean, running_var), float(momentum), float(eps), pool, activation
+    return _Block.apply(as_rows(x), shortcut, weight, bias, *how).permute(0, 3, 1, 2)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from speedy_cifar.speed.block_kernels import tl_gate, tl_tile
-from speedy_cifar.speed.launch import as_rows, kernels_take, launch_kernel, tl
+from speedy_kernels.block_kernels import tl_gate, tl_tile
+from speedy_kernels.launch import as_rows, launch_kernel, tl
 
 _STEM_TILE = 128, 32  # positions by outputs
 
@@ -50,33 +51,25 @@ def _stem_kernel(
     tl.store(y + row * outputs + out, z * tl_gate(z, "gelu")[0], live)
 
 
-def stem_suits(x: Tensor, filters: Tensor, bias: Tensor | None = None) -> bool:
-    """The kernel has no backward pass: it serves once the stem has stopped learning."""
-    given = [x, filters] if bias is None else [x, filters, bias]
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in given):
-        return False
-    usual = filters.shape[1:] == (x.shape[1], 2, 2) and x.shape[1] <= len(filters)
-    return usual and kernels_take(x, len(filters))
+def _operands(x: Tensor, filters: Tensor, projection: Any, dtype: Any) -> tuple[Tensor, Tensor]:
+    """A 2x2 convolution and a 1x1 `projection` after it are one linear map."""
+    if projection is not None:
+        filters = (projection.flatten(1) @ filters.flatten(1)).unflatten(1, filters.shape[1:])
+    return x.to(dtype, memory_format=torch.channels_last), filters
 
 
-def plain_stem(x: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.gelu(F.conv2d(x, filters, bias))
+def folded_convolution(x: Tensor, filters: Tensor, projection: Any, bias: Any, dtype: Any) -> Any:
+    """For a stem that still learns, since the kernel has no backward pass."""
+    return F.conv2d(*_operands(x, filters, projection, dtype), bias)
 
 
-def folded(whitening: Tensor, projection: Tensor) -> Tensor:
-    """A 2x2 convolution and a 1x1 after it are one linear map. These are its filters."""
-    return (projection.flatten(1) @ whitening.flatten(1)).unflatten(1, whitening.shape[1:])
-
-
-def stem(x: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
-    if torch.is_autocast_enabled(x.device.type):  # it would cast the images for a convolution
-        x = x.to(torch.get_autocast_dtype(x.device.type), memory_format=torch.channels_last)
-    if not stem_suits(x, filters, bias):
-        return plain_stem(x, filters, bias)
+def stem(x: Tensor, filters: Tensor, projection: Any, bias: Any, dtype: Any) -> Tensor:
+    x, filters = _operands(x, filters, projection, dtype)
     batch, channels, height, width = x.shape
     y = x.new_empty(batch, height - 1, width - 1, len(filters))
     count = y[..., 0].numel()
     grid = math.ceil(count / _STEM_TILE[0]), math.ceil(len(filters) / _STEM_TILE[1])
     sizes = count, height, width, channels, len(filters) // 8
+    bias = None if bias is None else bias.contiguous()
     launch_kernel(_stem_kernel, grid, as_rows(x), as_rows(filters), bias, y, *sizes, *_STEM_TILE)
     return y.permute(0, 3, 1, 2)

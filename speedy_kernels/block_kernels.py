@@ -7,7 +7,7 @@ that rows start on 16 bytes whatever the width. No sum is atomic, so a seed repe
 
 from __future__ import annotations
 
-from speedy_cifar.speed.launch import tl
+from speedy_kernels.launch import tl
 
 
 def tl_tile(
@@ -124,7 +124,6 @@ def finish_statistics(
     statistics: tl.tensor,  # (2, C): the batch's mean and variance
     running_mean: tl.tensor,
     running_var: tl.tensor,
-    batches: tl.tensor,  # BatchNorm's count of them
     momentum: tl.tensor,
     programs: tl.int32,
     MOST: tl.constexpr,
@@ -140,8 +139,6 @@ def finish_statistics(
     unbiased = squares / (total - 1)
     tl.store(running_mean + c, (1 - momentum) * tl.load(running_mean + c) + momentum * mean)
     tl.store(running_var + c, (1 - momentum) * tl.load(running_var + c) + momentum * unbiased)
-    if c == 0:
-        tl.store(batches, tl.load(batches) + 1)
 
 
 def normalise_and_activate(

@@ -1,0 +1,186 @@
+"""The backend. It makes one graph of Dynamo's fast, and leaves out any stage that fails a check."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from speedy_kernels import check, patterns, purity
+from speedy_kernels.graphs import Graph
+from speedy_kernels.passes import Forward, Modes, RandomState, forward_of, gradients
+from speedy_kernels.report import CURRENT, Report
+
+
+class Switches(NamedTuple):
+    fused: bool
+    graphs: bool
+    compile: bool
+    methods: tuple[str, ...]  # of convolving on a CPU
+
+
+_STAGES = {  # as a note names them
+    "graphs": "CUDA graphs",
+    "compile": "compiling",
+    "groups": "the groups' kernels",
+    "stem": "the stem's kernel",
+    "fold": "the stem's fold",
+    "winograd": "Winograd's convolutions",
+    "packing": "packed convolutions",
+}
+
+
+def _cause(error: BaseException) -> str:
+    """Triton's errors quote the kernel's source, and give their cause on the last line."""
+    lines = (str(error).strip() or type(error).__name__).splitlines()
+    if type(error).__name__ == "CompilationError":
+        return _cause(error.__cause__) if error.__cause__ else lines[-1][:160]
+    return lines[0][:160]
+
+
+class Program:
+    """Dynamo calls it in the place of `trace`, with inputs of fixed shapes and in fixed modes."""
+
+    def __init__(self, trace: fx.GraphModule, switches: Switches) -> None:
+        self.trace, self.switches = trace, switches
+        self.is_prepared = False
+        self.stages: set[str] = set()  # those that have passed their checks
+        self.notes: list[str] = []
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        report = CURRENT.get()
+        if not self.is_prepared:  # not sooner: Dynamo sets dispatch modes aside while it compiles
+            with self._off_the_record():
+                self._prepare(inputs)
+            self.is_prepared = True
+        graph = self._graph(inputs, report) if "graphs" in self.stages else None
+        for note in self.notes:
+            report.note(note)
+        report.parts.append(stages := self.stages if graph else self.stages - {"graphs"})
+        if not stages:
+            return self.trace.forward(*inputs)
+        with torch.cuda.device_of(inputs[0]):  # Triton launches on the current device
+            return _Pass.apply(self, graph or self.fast, report, *inputs)
+
+    @contextlib.contextmanager
+    def _off_the_record(self) -> Iterator[None]:
+        """Tensors of inference mode could not serve a later call outside it."""
+        learns = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(learns):
+            yield
+
+    @contextlib.contextmanager
+    def _trying(self, stage: str) -> Iterator[None]:
+        try:
+            yield
+            self.stages.add(stage)
+        except Exception as error:
+            self.stages.discard(stage)
+            self.notes.append(f"The net goes without {_STAGES[stage]}: {_cause(error)}.")
+
+    def _prepare(self, inputs: Sequence[Tensor]) -> None:
+        try:
+            self.facts = purity.examine(self.trace, inputs)
+        except purity.Impure as cause:
+            return self.notes.append(f"The net runs as written: {cause}.")
+        self.modes = Modes.now(self.facts.device)
+        self.fast = forward_of(self.modes.around(self.trace.forward))
+        with torch.cuda.device_of(inputs[0]):
+            if self.switches.compile:
+                self._compile(inputs)
+            else:
+                self._swap(inputs)
+        if self.switches.graphs and self.facts.device.type == "cuda":
+            with self._trying("graphs"):
+                if self.facts.has_host_tensors:
+                    raise ValueError("it reads a tensor or a random number on the CPU")
+
+    def _take(self, function: Callable, inputs: Sequence[Tensor]) -> None:
+        """Its first pass raises any error, and does the set-up that a capture would forbid."""
+        fast = forward_of(self.modes.around(function))
+        check.outcome(fast, inputs)
+        self.fast = fast
+
+    def _compile(self, inputs: Sequence[Tensor]) -> None:
+        from torch import _inductor  # it takes a second to import
+
+        with self._trying("compile"):
+            same_dropout = {"fallback_random": True}
+            build = self.modes.around(_inductor.compile)
+            self._take(build(copy.deepcopy(self.trace), list(inputs), same_dropout), inputs)
+
+    def _swap(self, inputs: Sequence[Tensor]) -> None:
+        """Each family is checked and taken on its own, so that one that fails costs no other."""
+        found = patterns.find(self.trace.graph, self.switches.fused, self.switches.methods)
+        taken: list[patterns.Swap] = []
+        for family in dict.fromkeys(swap.family for swap in found):
+            swaps = [swap for swap in found if swap.family == family]
+            with self._trying(family):
+                for swap in swaps:
+                    check.require_same_as_its_nodes(swap, self.modes)
+                self._take(patterns.rewritten(self.trace, taken + swaps).forward, inputs)
+                taken += swaps
+        matched = sum(swap.family == "groups" for swap in found)
+        norms = len(patterns.training_norms(self.trace.graph))
+        if self.switches.fused and self.facts.device.type == "cuda" and matched < norms:
+            self.notes.append(f"The kernels match {matched} of the {norms} BatchNorm layers.")
+
+    def _graph(self, inputs: Sequence[Tensor], report: Report) -> Graph | None:
+        pool = report.pool
+        if pool.is_busy():
+            if any(self.facts.learns):
+                cause = "a graph break, or a second forward pass before the first one's backward"
+                report.note(f"Some passes go without CUDA graphs: the net has {cause}.")
+            return None
+        if not pool.has(self):
+            with self._trying("graphs"), self._off_the_record(), torch.cuda.device_of(inputs[0]):
+                expected = check.outcome(self.fast, inputs, self.facts.statistics)
+                with pool.adding(self, self.fast, inputs, self.facts) as graph:
+                    replayed = check.outcome(graph, inputs, self.facts.statistics)
+                    check.require_close(replayed, expected, self.modes.dtype, "a replay")
+        return pool.get(self)
+
+
+class _Pass(torch.autograd.Function):
+    """A fast forward pass comes with one backward pass: of the first order, from all its outputs.
+
+    For any other, the forward pass is computed again as it was written.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, program: Program, fast: Forward, report: Report, *inputs: Tensor) -> Any:
+        facts = program.facts
+        if any(facts.learns):
+            ctx.program, ctx.report = program, report
+            ctx.random_state = RandomState.of(facts.device) if facts.is_random else None
+            # Later passes may move BatchNorm's statistics, which autograd would take for a fault.
+            ctx.statistics = {i: inputs[i] for i in facts.statistics}
+            ctx.save_for_backward(*(t for i, t in enumerate(inputs) if i not in ctx.statistics))
+        outputs, ctx.fast_backward = fast(inputs)
+        outputs = tuple(output.detach() for output in outputs)
+        ctx.set_materialize_grads(False)  # a weight that gets no gradient must not get zeros
+        fixed = [output for output, learns in zip(outputs, facts.learns, strict=True) if not learns]
+        ctx.mark_non_differentiable(*fixed)
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, *pulls: Tensor | None) -> Any:
+        program, fast_backward, ctx.fast_backward = ctx.program, ctx.fast_backward, None
+        is_differentiated = torch.is_grad_enabled()
+        is_from_all = tuple(pull is not None for pull in pulls) == program.facts.learns
+        if fast_backward and is_from_all and not is_differentiated:
+            return None, None, None, *fast_backward(pulls)
+
+        ctx.report.give_up("it is differentiated twice, or an output of it gets no gradient")
+        saved = iter(ctx.saved_tensors)
+        with torch.enable_grad():
+            # A view keeps out any path from one input to another, which autograd adds by itself.
+            inputs = [
+                ctx.statistics[i].clone() if i in ctx.statistics else (t := next(saved)).view_as(t)
+                for i in range(len(ctx.needs_input_grad) - 3)
+            ]
+        with ctx.random_state.again() if ctx.random_state else contextlib.nullcontext():
+            outputs = program.modes.around(program.trace.forward)(*inputs)
+        return None, None, None, *gradients(outputs, inputs, pulls, is_differentiated)

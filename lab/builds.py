@@ -1,57 +1,18 @@
-"""Build a run's Triton kernels for a card that is not there, and time that."""
+"""Time the building of a run's Triton kernels, for the simulated GPU."""
 
-import contextlib
-import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any
-from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from lab.shared import common, cost
+from lab.shared import common, simulated
 from speedy_cifar.command import Parser
 from speedy_cifar.hyperparameters import settings
 from speedy_cifar.presets import RECIPES
 from speedy_cifar.scripts import script_for
-from speedy_cifar.speed.launch import jitted
-
-
-def launches_of(recipe: str, **changes: Any) -> list[tuple[Any, ...]]:
-    """Each kernel and its arguments, in a step of each phase."""
-    script, h = script_for(recipe)[1], settings(recipe, **changes, graphs=False)
-    with cost.meta_run(script, h, cost.Meter(), on_launch=(seen := mock.Mock())) as run:
-        for steps in run.phases.values():
-            run.take(steps[0])
-    return [call.args for call in seen.call_args_list]
-
-
-@contextlib.contextmanager
-def _card(architecture: int | str) -> Iterator[None]:
-    """Enough of a driver for Triton to choose and build kernels just as it would to launch them."""
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime import driver
-
-    maker = "hip" if isinstance(architecture, str) else "cuda"  # AMD's have names, as gfx90a
-    lanes = 64 if str(architecture).startswith("gfx9") else 32
-    pretend = SimpleNamespace(
-        get_current_device=lambda: architecture,  # Triton keeps each device's builds apart
-        get_current_stream=lambda _: 0,
-        get_current_target=lambda: GPUTarget(maker, architecture, lanes),
-    )
-    with mock.patch.object(driver, "_active", pretend):
-        yield
-
-
-def build(launches: list[tuple[Any, ...]], architecture: int | str) -> dict[str, Any]:
-    """The distinct builds that they need, by hash."""
-    with _card(architecture):
-        built = [jitted(k).warmup(*arguments, grid=(1,)) for k, *arguments in launches]
-    return {kernel.hash: kernel for kernel in built}
 
 
 def builds(argv: Sequence[str] | None = None) -> None:
@@ -61,15 +22,16 @@ def builds(argv: Sequence[str] | None = None) -> None:
     args = parser.parse_args(argv)
     rows = [["recipe", "builds", "first s", "cached s"]]
     for recipe in args.recipes:
-        launches, laps = launches_of(recipe), []
+        h, laps = settings(recipe, epochs=3, batch_size=8), []  # no size needs a build of its own
+        few = simulated.CIFAR10._replace(train_examples=32, test_examples=8)
         with tempfile.TemporaryDirectory() as cache:
-            for _ in range(2):
-                jitted.cache_clear()  # so that only the disk remembers
+            for lap in ("first", "cached"):
                 started = time.perf_counter()
-                with mock.patch.dict(os.environ, TRITON_CACHE_DIR=cache):
-                    count = len(build(launches, args.architecture))
-                laps.append(f"{time.perf_counter() - started:.2f}")
-        rows.append([recipe, str(count), *laps])
+                how = dict(SIM_BUILD=lap, SIM_SM=str(args.architecture), TRITON_CACHE_DIR=cache)
+                simulated.estimate(script_for(recipe)[1], h, few, False, **how)
+                laps.append(f"{time.perf_counter() - started:.1f}")
+            rows.append([recipe, str(len(list(Path(cache).glob("*/*.cubin")))), *laps])
+    print("Seconds of a whole tiny run, so the gap between the two is the building")
     print(common.as_text(rows))
 
 

@@ -1,62 +1,53 @@
-"""Estimate a recipe's seconds on an A100, and show the estimate's error on published times."""
+"""Run a recipe or an edited copy on the simulated A100: its seconds, memory and dearest work."""
 
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from lab.shared import common, cost
-from lab.shared.peers import PUBLISHED
-from lab.shared.stepper import CIFAR10
+from lab.shared import common, simulated
 from speedy_cifar.command import Parser
-from speedy_cifar.hyperparameters import settings
-from speedy_cifar.presets import RECIPES, Hyp
-from speedy_cifar.scripts import script_for
-
-HEADINGS = ["steps", "PFLOP", "GB moved", "launches a step", "estimated s"]
+from speedy_cifar.hyperparameters import full_settings, package_settings
+from speedy_cifar.messages import show
+from speedy_cifar.presets import Hyp
 
 
-def figures(recipe: str, changes: Hyp) -> tuple[list[str], float]:
-    """The cells under `HEADINGS`, and the estimate unrounded."""
-    h = settings(recipe, **changes)
-    examples = round(CIFAR10.train_examples * (1 - h["validation"]) * h["subset"])
-    sizes = CIFAR10._replace(train_examples=max(2, examples))  # a batch needs two
-    totals = cost.count(script_for(recipe)[1], h, sizes)
-    work = f"{totals['flops'] / 1e15:.3g}"
-    moved = f"{totals['bytes'] / 1e9:.0f}"
-    launches = f"{totals['launches'] / totals['steps']:.0f}"
-    seconds = totals["estimate"]
-    return [str(totals["steps"]), work, moved, launches, f"{seconds:.2f}"], seconds
+def sizes_for(switches: Hyp) -> simulated.Sizes:
+    """Of CIFAR-10, after any split."""
+    whole = simulated.CIFAR10
+    held_out = round(whole.train_examples * switches["validation"])
+    trained = round((whole.train_examples - held_out) * switches["subset"])
+    return whole._replace(
+        train_examples=max(2, trained), test_examples=held_out or whole.test_examples
+    )
 
 
-def print_recipes(recipes: list[str], changes: Hyp) -> None:
-    rows = [["recipe", *HEADINGS]]
-    for recipe in recipes:
-        cells, _ = figures(recipe, changes)
-        rows.append([recipe, *cells])
-    print("Estimates, not measurements: CIFAR-10 on an A100, in fp16, without --compile")
-    print(common.as_text(rows))
-
-
-def print_errors() -> None:
-    rows = [["system", *HEADINGS, "their s", "error"]]
-    for name, peer in PUBLISHED.items():
-        cells, seconds = figures(peer.recipe, peer.changes)
-        rows.append([name, *cells, f"{peer.seconds:g}", f"{seconds / peer.seconds - 1:+.0%}"])
-    print("\nThe same estimate, against the times that others measured")
-    print(common.as_text(rows))
+def print_estimate(name: str, found: dict[str, Any], top: int) -> None:
+    seconds = f"{found['seconds']:.2f} s with TTA and {found['train_seconds']:.2f} s without"
+    work = f"{found['flops'] / 1e15:.3g} PFLOP, " if found["flops"] else ""
+    memory = f"{found['peak_memory_bytes'] / 2**30:.2f} GiB"
+    steps = f"{found['steps']} steps of {found['launches'] / found['steps']:.0f} launches"
+    show("", f"{name}: {seconds} | {work}{memory}, {steps}", *found["notes"])
+    rows = [[what, f"{spent:.3f}", str(count)] for what, spent, count in found["dearest"][:top]]
+    if rows:
+        print(common.as_text([["operation", "seconds", "kernels"], *rows]))
 
 
 def estimate(argv: Sequence[str] | None = None) -> None:
     parser = Parser(description=__doc__)
     add = parser.add_argument
-    add("--set", **common.ADDS_UP, metavar="KEY=VALUE", help="keys of hyp, or recipe=NAME")
-    pairs = parser.parse_args(argv).set
-    named = dict(map(common.split_pair, pairs)).get("recipe")
-    recipes = [named] if named else list(RECIPES)
-    print_recipes(recipes, common.shared_settings(pairs, recipes))
-    print_errors()
+    add("--set", **common.ADDS_UP, metavar="KEY=VALUE", help=common.SET_HELP)
+    add("--alone", action="store_true", help="without speedy_kernels, as a lone copy runs")
+    add("--top", type=common.at_least(0), default=12, metavar="N", help="operations to list")
+    args = parser.parse_args(argv)
+    scripts, changes = common.scripts_and_changes(args.set)
+    print("Estimates, not measurements: CIFAR-10 on a simulated A100, in fp16")
+    for recipe, script in scripts.items():
+        h = full_settings(recipe, script, changes)
+        found = simulated.estimate(script, h, sizes_for(package_settings(h, script)), args.alone)
+        print_estimate(f"{recipe} ({script.file})", found, args.top)
 
 
 if __name__ == "__main__":

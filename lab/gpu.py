@@ -1,19 +1,19 @@
-"""All that only a GPU can show, in under ten minutes: the CUDA tests, whole runs and a profile.
+"""All that only a GPU can show, in ten minutes: the scripts as typed, tests, profiles and means.
 
 It needs no network, and only requirements.txt, Triton and pytest. See docs/gpu.md.
 """
 
 import argparse
-import contextlib
-import functools
 import importlib.util
 import multiprocessing
 import os
+import re
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,206 +21,165 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from lab.shared import common, cost, peers, race, timing
-from lab.shared.stepper import Stepper
-from speedy_cifar import BadInput, load_data, settings
+from lab.shared import common, timing
+from lab.simulator import build
+from speedy_cifar import BadInput, load_data
 from speedy_cifar.command import Parser
-from speedy_cifar.data.arrays import make_data
-from speedy_cifar.data.sets import Data
-from speedy_cifar.messages import escaped, say
+from speedy_cifar.hyperparameters import flag
+from speedy_cifar.messages import escaped, say, show
 from speedy_cifar.presets import RECIPES, Hyp
 from speedy_cifar.runs.device import PRECISIONS, choose_device, prepare
 from speedy_cifar.runs.records import append_result, read_results
 from speedy_cifar.runs.series import check_writable
-from speedy_cifar.scripts import script_for
+from speedy_cifar.scripts import Script, script_of
 
-_TESTS = Path(__file__).resolve().parents[1] / "tests/test_cuda.py"
-_MODES: dict[str, Hyp] = {
-    "eager": {"graphs": False},
-    "graphed": {},  # and fused, as by default
-    "unfused": {"fused": False},
-}
-
-# Generous guesses, in seconds. A part that needs less leaves the rest to those after it.
-_TO_START = 30  # Python, a CUDA context and the data
-_TO_BUILD = 30  # the Triton kernels, once
-_FOR_A_SHAPE = 15  # cuDNN's search, the start-up check and two captures
-_TO_COMPILE_A_SHAPE = 40
-_SHAPES_OF_PEERS = 10  # the record has four, and each of airbench's three has two
-
-
-class _Job(NamedTuple):
-    """What a part's process is given."""
-
-    name: str
-    args: argparse.Namespace
-    data_file: Path
-    asked_at: float  # when it would have been typed at a prompt, to load the data and start
-
-    def data(self) -> Data:
-        return Data(*torch.load(self.data_file, weights_only=True)).noting(in_order=True)
-
-    def race(self, racer: Callable[[int], dict[str, Any]], runs: int = 0) -> None:
-        for seed in range(self.args.seed, self.args.seed + (runs or self.args.runs)):
-            figures = racer(seed)
-            if seed == self.args.seed:
-                figures["prompt_seconds"] = time.time() - self.asked_at
-            self.save(figures)
-
-    def save(self, figures: dict[str, Any]) -> None:
-        line = {"format": common.FORMAT, "part": self.name} | figures
-        append_result(self.args.out / "figures.jsonl", line)
+ROOT = Path(__file__).resolve().parents[1]
+_RESULT = re.compile(r"Accuracy (\S+)%, in (\S+) s with TTA(?: and (\S+) s without)?")
+_ALONE = """import runpy, sys
+sys.modules.update(speedy_cifar=None, speedy_kernels=None)
+runpy.run_path(sys.argv.pop(1), run_name="__main__")"""
+_TO_SIMULATE = 60  # seconds at most, after the parts, for all the simulated times at once
 
 
 class _Part(NamedTuple):
     name: str
-    weight: float  # about the seconds that it may need; an estimate
-    work: Callable[[_Job], None]
+    seconds: float | None  # at most; a series of runs has None, and shares whatever is left
+    words: list[Any]  # for Python
+    is_timed: bool = False  # whether it prints a result, which the simulator can then estimate
 
 
-def _tests(job: _Job) -> None:
-    import pytest
-
-    # The whole runs do the job of the tests on the real data, and of those that build most.
-    sys.exit(pytest.main([str(_TESTS), "-v", "-m", "not cifar and not slow"]))
-
-
-def _whole_runs(recipe: str, options: Hyp, job: _Job, runs: int) -> None:
-    how: Any = {"device": job.args.device, "precision": job.args.precision}
-    how |= common.shared_settings(job.args.set, [recipe]) | options
-    job.race(functools.partial(timing.whole_run, job.data(), recipe, **how), runs)
+def _flags(changes: Hyp) -> Iterator[str]:
+    for key, value in changes.items():
+        if isinstance(value, bool):
+            yield flag(key if value else f"no_{key}")
+        else:
+            text = ",".join(map(str, value)) if isinstance(value, tuple | list) else value
+            yield f"{flag(key)}={text}"
 
 
-def _alone(recipe: str, job: _Job) -> None:
-    """The script's own `speedrun`, with nothing of the package's in it."""
-    args, (_, script) = job.args, script_for(recipe)
-    device, precision = choose_device(args.device, args.precision)
-    name, data = prepare(device), timing.on_device(job.data(), device)
-    h = settings(recipe, **common.shared_settings(args.set, [recipe]))
+def _parts(args: argparse.Namespace, scripts: dict[str, Script], changes: Hyp) -> list[_Part]:
+    """Each is a command that a user could type. The first pays for building the kernels."""
+    data, seed = ["--data", args.data], ["--seed", args.seed]
+    where = [] if args.device == "cuda" else ["--device", args.device]
+    where += [] if args.precision == "auto" else ["--precision", args.precision]
+    typed = {}
+    for recipe, script in scripts.items():
+        preset = [] if recipe == script.RECIPE else ["--recipe", recipe]
+        typed[recipe] = [script.names["__file__"], *preset, *data, *where, *_flags(changes)]
 
-    def racer(seed: int) -> dict[str, Any]:
-        with script.set_to(h | {"precision": precision, "eval_every": 0}):
-            result = script.speedrun(data, seed)
-        figures = dict(seed=seed, accuracy=result.accuracy, eval_seconds=result.eval_seconds)
-        figures |= dict(train_seconds=result.history[-1]["train_seconds"])
-        return figures | dict(recipe=recipe, device=name, precision=precision)
-
-    job.race(racer)
-
-
-def _airbench(job: _Job) -> None:
-    job.race(peers.airbench_runner(job.data(), choose_device(job.args.device)[0]))
-
-
-def _peers(recipes: list[str], job: _Job) -> None:
-    device, precision = choose_device(job.args.device, job.args.precision)
-    line = race.race(
-        job.data(), device, precision, recipes, common.shared_settings(job.args.set, recipes)
-    )
-    print(race.as_text(line))
-    job.save(line)
-
-
-def _profile(job: _Job) -> None:
-    """Of the eager step, in which each kernel has its operation's name."""
-    args = job.args
-    device, precision = choose_device(args.device, args.precision)
-    prepare(device)
-    for recipe in args.recipes:
-        h = settings(recipe, **common.shared_settings(args.set, [recipe]) | _MODES["eager"])
-        run = Stepper(script_for(recipe)[1], timing.on_device(job.data(), device), h, precision)
-        table = args.out / f"profile-{recipe}.txt"
-        with table.open("w", encoding="utf-8") as file, contextlib.redirect_stdout(file):
-            timing.profile(run, table.with_suffix(".json"))
-        print(table.read_text(encoding="utf-8"))
-
-
-@functools.cache
-def _cost_of(recipe: str) -> Any:
-    return cost.count(script_for(recipe)[1], settings(recipe))
-
-
-def _runs_part(name: str, recipe: str, options: Hyp, runs: int, more: float = 0) -> _Part:
-    """Its time is that of setting up each shape of step and of evaluation, and of the runs."""
-    shapes, seconds = _cost_of(recipe)["shapes"], _cost_of(recipe)["estimate"]
-    setting_up = _TO_START + _FOR_A_SHAPE * (shapes + 2)
-    setting_up += _TO_COMPILE_A_SHAPE * shapes if options.get("compile") else 0
-    work = functools.partial(_whole_runs, recipe, options, runs=runs)
-    return _Part(f"{recipe} {name}", setting_up + more + 4 * seconds * runs, work)
-
-
-def _peers_part(recipes: list[str]) -> _Part:
-    shapes = sum(_cost_of(recipe)["shapes"] + 2 for recipe in recipes) + _SHAPES_OF_PEERS
-    return _Part("peers", _TO_START + _FOR_A_SHAPE * shapes, functools.partial(_peers, recipes))
-
-
-def _parts(recipes: list[str], runs: int) -> list[_Part]:
-    """One run of each recipe comes first, so that even a few minutes on a card give figures.
-
-    Compiling comes late, where it gets the time that the rest did not need.
-    """
-    first, *others = race.RECIPES if recipes is timing.USUAL_RECIPES else recipes
-    parts = [_runs_part("first", first, {}, runs=1, more=_TO_BUILD)]
-    parts += [_runs_part("first", recipe, {}, runs=1) for recipe in others]
-    parts += [_Part("tests", 180, _tests), _peers_part([first, *others])]
-    for recipe in recipes:
-        parts += [_runs_part(mode, recipe, options, runs) for mode, options in _MODES.items()]
-        parts += [
-            parts[-1]._replace(name=f"{recipe} alone", work=functools.partial(_alone, recipe))
-        ]
-    if importlib.util.find_spec("airbench"):
-        parts += [_Part("airbench94", _TO_START + 15 * runs, _airbench)]
-    else:
+    parts = [_Part(f"{name} as typed", 70, [*words, *seed], True) for name, words in typed.items()]
+    if importlib.util.find_spec("airbench") and args.device == "cuda":
+        peer = [ROOT / "lab/peer.py", "airbench94", "--runs", 3, *data, *seed]
+        parts += [_Part("airbench94", 50, peer, True)]
+    elif args.device == "cuda":
         say("To time airbench too: pip install airbench")
-    parts += [_runs_part("compiled", recipe, {"compile": True}, runs) for recipe in recipes]
-    return [*parts, _Part("profile", 90, _profile)]
+    for name, script in scripts.items():
+        if name == script.RECIPE and args.device == "cuda" and changes.keys() <= script.hyp.keys():
+            parts += [_Part(f"{name} alone", 40, ["-c", _ALONE, *typed[name], *seed], True)]
+    quick = ["-m", "not cifar and not slow"]
+    parts += [_Part("tests", 150, ["-m", "pytest", "-q", ROOT / "tests/cuda", *quick])]
+    bench = [ROOT / "lab/bench.py", "--rounds", 0, "--profile", args.out, *data, *where]
+    bench += ["--recipes", *scripts, *["--set"] * bool(args.set), *args.set]
+    parts += [_Part("profile", 50, bench)]
+    series = ["--seed", args.seed + 1, "--runs", args.runs, "--eval-every", 0]
+    return parts + [_Part(f"{name} runs", None, [*words, *series]) for name, words in typed.items()]
 
 
-def _attempt(part: _Part, job: _Job, seconds: float) -> str:
+def _execute(words: list[Any], seconds: float, **how: Any) -> tuple[str, str]:
     """In a process of its own, since a CUDA error spoils its process and a hang never ends."""
-    process = multiprocessing.get_context("spawn").Process(target=part.work, args=(job,))
-    process.start()
-    try:
-        process.join(seconds)
-        return {None: "out of time", 0: "done"}.get(process.exitcode, "failed")
-    finally:
-        process.kill()
-        process.join()
+    command = [sys.executable, "-u", *map(str, words)]
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
+        try:
+            status = subprocess.call(command, stdout=output, stderr=output, timeout=seconds, **how)
+            outcome = "failed" if status else "done"
+        except subprocess.TimeoutExpired:
+            outcome = "out of time"
+        output.seek(0)
+        return outcome, output.read()
 
 
-def _load(path: str | None) -> Data:
+def _results(output: str) -> list[dict[str, float]]:
+    found = []
+    for accuracy, seconds, training in _RESULT.findall(output):
+        found.append({"accuracy": round(float(accuracy) / 100, 4), "seconds": float(seconds)})
+        found[-1] |= {"train_seconds": float(training)} if training else {}
+    return found
+
+
+def _attempt(part: _Part, seconds: float, seed: int) -> tuple[str, list[dict[str, Any]]]:
+    """Its outcome, and the figures of its runs."""
+    if part.seconds is None:  # it goes on until it is stopped, and keeps each finished run
+        with tempfile.TemporaryDirectory() as out:
+            outcome, output = _execute([*part.words, "--out", out], seconds)
+            runs = read_results(Path(out, "results.jsonl"))
+        show(*[output] * (outcome == "failed"), f"{len(runs)} runs")
+        return "done" if runs and outcome == "out of time" else outcome, runs
+    started = time.time()
+    outcome, output = _execute(part.words, seconds)
+    show(output)
+    runs = [{"seed": seed + i} | run for i, run in enumerate(_results(output) * part.is_timed)]
+    if len(runs) == 1:
+        runs[0]["prompt_seconds"] = time.time() - started
+    return outcome, runs
+
+
+def _simulate(parts: list[_Part]) -> dict[str, float]:
+    """The same commands on the simulated A100, by their names. No GPU is needed any longer."""
+    if obstacle := build.obstacle():
+        say(f"There are no simulated times, as {obstacle}.")
+        return {}
+    environment = build.environment("clock") | {"OMP_NUM_THREADS": "1"}
+
+    def results(part: _Part) -> list[dict[str, float]]:
+        return _results(_execute(part.words, _TO_SIMULATE, env=environment)[1])
+
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        found = zip(parts, threads.map(results, parts), strict=True)
+        return {part.name: runs[0]["seconds"] for part, runs in found if runs}
+
+
+def _readable_data(path: str | None, spare: Path) -> tuple[str, str]:
+    """Its path and name. Without CIFAR-10, that is noise in the layout of its binary version."""
     try:
-        return load_data(path)
+        name = load_data(path).name  # this downloads it, if need be
     except BadInput as error:
         if path:
             raise
         say(f"Timing on noise of CIFAR-10's size, so accuracies mean nothing: {error}")
-    images = torch.randint(256, (60_000, 32, 32, 3), dtype=torch.uint8)
-    labels = torch.arange(60_000) % 10
-    arrays = images[:50_000], labels[:50_000], images[50_000:], labels[50_000:]
-    return make_data(*arrays, name="noise (not CIFAR-10)")
+        for batch in (*(f"data_batch_{i}" for i in range(1, 6)), "test_batch"):
+            records = torch.randint(256, (10_000, 3073), dtype=torch.uint8)
+            records[:, 0] %= 10
+            records.numpy().tofile(spare / f"{batch}.bin")
+        return str(spare), "noise (not CIFAR-10)"
+    return path or str(script_of().find_cifar10() or "cifar10"), name
 
 
-def _get_ready(args: argparse.Namespace, data_file: Path) -> tuple[str, float]:
-    """Check the device and save the data. Returns the heading, and the seconds of loading."""
+def _get_ready(args: argparse.Namespace, spare: Path) -> tuple[str, dict[str, str]]:
+    """Check the device and the data. Returns the data's path, and what every figure is of."""
     device, precision = choose_device(args.device, args.precision)
-    started = time.time()
-    data = _load(args.data)
-    loading = time.time() - started
-    torch.save(tuple(data), data_file)
-    return f"{data.name} | {prepare(device)} | {precision} | torch {torch.__version__}", loading
+    path, name = _readable_data(args.data, spare)
+    torch_version = str(torch.__version__)
+    return path, dict(data=name, device=prepare(device), precision=precision, torch=torch_version)
 
 
 def _table(lines: list[dict[str, Any]]) -> list[list[str]]:
-    rows = [["part", "outcome", "s (training and TTA)", "accuracies", "prompt to result", "notes"]]
+    heads = "part", "outcome", "s with TTA", "simulated A100", "accuracy", "prompt to result"
+    rows = [[*heads, "notes"]]
     for end in (line for line in lines if "outcome" in line):
         runs = [line for line in lines if line["part"] == end["part"] and "accuracy" in line]
-        times = " ".join(f"{timing.seconds(run):.3f}" for run in runs)
-        scores = timing.accuracies(runs)
+        times = timing.mean_and_spread([timing.seconds(run) for run in runs], ".3f")
+        scores = timing.mean_and_spread([100 * run["accuracy"] for run in runs], ".2f")
+        estimates = [line["simulated_seconds"] for line in lines if _estimates(line, end["part"])]
+        estimate = " ".join(f"{seconds:.2f}" for seconds in estimates)
         prompt = " ".join(f"{r['prompt_seconds']:.1f} s" for r in runs if "prompt_seconds" in r)
         notes = " ".join({note: None for run in runs for note in run.get("notes", ())})
-        rows.append([end["part"], end["outcome"], times, scores, prompt, notes])
+        rows.append([end["part"], end["outcome"], times, estimate, scores, prompt, notes])
     return rows
+
+
+def _estimates(line: dict[str, Any], part: str) -> bool:
+    """A series has the estimate of the single run as typed."""
+    return "simulated_seconds" in line and line["part"] == part.replace(" runs", " as typed")
 
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -230,41 +189,53 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--data", default=usual, metavar="PATH", help="as for main.py")
     add("--device", default="cuda", help="as for main.py")
     add("--precision", default="auto", choices=["auto", *PRECISIONS])
-    add("--recipes", nargs="+", choices=RECIPES, default=timing.USUAL_RECIPES)
-    add("--set", **common.ADDS_UP, metavar="KEY=VALUE", help="keys of hyp")
-    add("--seed", type=common.at_least(0, common.LAST_SEED), default=0, help="the first seed")
-    add("--runs", type=common.at_least(1), default=3, help="whole runs of each")
+    add("--recipes", nargs="+", choices=RECIPES, help="by default, speedy and fast")
+    add("--set", **common.ADDS_UP, metavar="KEY=VALUE", help=common.SET_HELP)
+    add("--seed", type=common.at_least(0, 2**31), default=0, help="the first seed")
+    add("--runs", type=common.at_least(1), default=200, help="of each series, if they fit")
     add("--only", nargs="+", metavar="WORD", help="only the parts whose names have one of these")
-    add("--seconds", type=common.at_least(1), default=550, help="for all the parts together")
+    add("--seconds", type=common.at_least(1), default=520, help="for all the parts together")
     add("--out", type=Path, default=Path("runs/gpu"), metavar="DIR")
-    args = parser.parse_args(argv)
-    if "recipe" in dict(map(common.split_pair, args.set)):
-        parser.error("choose recipes with --recipes")
-    return args
+    return parser.parse_args(argv)
+
+
+def _chosen_parts(args: argparse.Namespace) -> list[_Part]:
+    scripts, changes = common.scripts_and_changes(args.set, args.recipes, timing.USUAL_RECIPES)
+    parts = _parts(args, scripts, changes)
+    parts = [part for part in parts if any(word in part.name for word in args.only or [""])]
+    if not parts:
+        raise BadInput("--only matches no part; try typed, alone, tests, profile or runs")
+    return parts
 
 
 def gpu(argv: Sequence[str] | None = None) -> None:
     args = _parse(argv)
-    parts = _parts(args.recipes, args.runs)
-    parts = [p for p in parts if any(word in p.name for word in args.only or [""])]
-    if not parts:
-        raise BadInput("--only matches no part; try tests, peers, graphed, compiled or profile")
+    deadline = time.monotonic() + args.seconds
+    common.scripts_and_changes(args.set, args.recipes, timing.USUAL_RECIPES)  # refuse these early
     check_writable("--out", figures := args.out / "figures.jsonl")
-    earlier = len(read_results(figures))
-    with tempfile.TemporaryDirectory() as folder:
-        data_file = Path(folder, "data.pt")
-        # A card in exclusive mode would let no part in if this process had a CUDA context.
+    lines: list[dict[str, Any]] = []
+
+    def save(part: str, line: dict[str, Any]) -> None:
+        lines.append({"format": common.FORMAT, "part": part} | line)
+        append_result(figures, lines[-1])
+
+    with tempfile.TemporaryDirectory() as spare:
+        # A GPU in exclusive mode would let no part in if this process had a CUDA context.
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as child:
-            heading, loading = child.submit(_get_ready, args, data_file).result()
-        deadline = time.monotonic() + args.seconds
+            args.data, facts = child.submit(_get_ready, args, Path(spare)).result()
+        parts = _chosen_parts(args)
         for i, part in enumerate(parts):
-            share = part.weight / sum(later.weight for later in parts[i:])
             left = max(0, deadline - time.monotonic())
-            seconds = min(left, max(part.weight, share * left))  # if time is short, the last go
+            seconds = left / len(parts[i:]) if part.seconds is None else min(left, part.seconds)
             print(f"== {part.name}, in at most {seconds:.0f} s", flush=True)
-            job = _Job(part.name, args, data_file, asked_at=time.time() - loading)
-            job.save({"outcome": _attempt(part, job, seconds)})
-    lines = read_results(figures)[earlier:]
+            outcome, runs = _attempt(part, seconds, args.seed)
+            for run in runs:
+                save(part.name, facts | {"set": args.set} | run)
+            save(part.name, {"outcome": outcome})
+        timed = [part for part in parts if part.is_timed and args.device == "cuda"]
+        for name, seconds in (_simulate(timed) if timed else {}).items():
+            save(name, {"simulated_seconds": seconds})
+    heading = "{data} | {device} | {precision} | torch {torch}".format(**facts)
     print("", escaped(heading), common.as_text(_table(lines)), f"Saved in {figures}", sep="\n")
     if lost := [line["part"] for line in lines if line.get("outcome", "done") != "done"]:
         raise OSError(f"{', '.join(lost)} did not finish; see above, and repeat with --only")

@@ -1,21 +1,18 @@
-"""Make the README's table and picture from docs/figures.json: accuracy against A100 seconds.
+"""Make the README's table and picture, and the table of CPUs, from docs/figures.json."""
 
-Our recipes stand at their estimated time, and again at any that a card has measured.
-"""
-
-import itertools
 import json
-import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from lab.shared import common, cost, figures
+from lab.shared import common, figures, simulated
 from speedy_cifar.command import Parser
+from speedy_cifar.hyperparameters import settings
 from speedy_cifar.messages import blame
+from speedy_cifar.presets import SCRIPTS
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.scripts import script_for
 
@@ -29,75 +26,43 @@ ROOT = Path(__file__).resolve().parents[1]
 FIGURES = ROOT / "docs/figures.json"
 TICKS = (1, 1.5, 2, 3, 5, 7, 10, 15, 20, 30)
 
-# The two kinds of time differ in shape, fill, colour and the side that their names stand on.
-ESTIMATED: dict[str, Any] = {
-    "label": "ours: seconds ESTIMATED, not measured",
-    "marker": "o",
-    "markersize": 8,
-    "fillstyle": "none",
-    "color": "C0",
-    "linestyle": "",
+# An estimate differs from a measurement in shape and fill, and not only in colour.
+MARKS: dict[str, Any] = {
+    figures.SIMULATED: {"marker": "o", "markersize": 9, "fillstyle": "none", "color": "C0"},
+    figures.PUBLISHED: {"marker": "s", "markersize": 5, "color": "0.3"},
 }
-MEASURED: dict[str, Any] = {
-    "label": "peers: seconds measured, their figures",
-    "marker": "s",
-    "markersize": 5,
-    "color": "0.3",
-    "linestyle": "",
-}
-CARD: dict[str, Any] = {"marker": "D", "markersize": 6, "linestyle": ""}  # a colour for each card
-SLANTED = {"textcoords": "offset points", "rotation": 40, "rotation_mode": "anchor", "size": 9}
-ABOVE = SLANTED | {"xytext": (5, 5), "ha": "left", "va": "center"}
-BELOW = SLANTED | {"xytext": (-4, -4), "ha": "right", "va": "center"}
+ON_A_GPU: Any = {"marker": "D", "markersize": 5}  # with a colour for each GPU
 
 
-class Standing(NamedTuple):
-    name: str
-    accuracy: float  # in per cent
-    seconds: float
-    estimated: bool
-
-
-def numbers(cell: str) -> list[float]:
-    return [float(number) for number in re.findall(r"\d+(?:\.\d+)?", cell)]
-
-
-def estimate_of(command: str) -> float:
-    return cost.estimate(script_for(command.split()[0])[1], figures.settings_of(command))
-
-
-def _by_source(page: str) -> Iterator[tuple[str, Standing]]:
-    """Each row of the page's table: whose figures they are, and where they stand."""
-    lines = page.partition(figures.HEADING)[2].splitlines()
-    for row in itertools.takewhile(bool, lines[2:]):
-        name, whose, accuracy, _, measured = (cell.strip(" `") for cell in row.split("|")[1:6])
-        ours = whose == "ours"
-        seconds = estimate_of(name) if ours else min(numbers(measured))
-        yield whose, Standing(name, numbers(accuracy)[0], seconds, estimated=ours)
-
-
-def picture(rows: list[Standing], cards: dict[str, list[Standing]] | None = None) -> Figure:
-    """`cards` has our measured rows, by where they ran."""
-    figure, ax = plots.axes("seconds on one A100, unless a card is named", "test accuracy (%)")
-    figure.set_size_inches(7.2, 4.2)
-    series = [
-        ([row for row in rows if row.estimated], ESTIMATED, ABOVE),
-        ([row for row in rows if not row.estimated], MEASURED, BELOW),
-    ]
-    for i, (whose, alike) in enumerate((cards or {}).items(), 1):
-        series.append((alike, CARD | {"label": f"{whose}: measured", "color": f"C{i}"}, ABOVE))
-    for alike, marks, names in series:
-        ax.plot([row.seconds for row in alike], [row.accuracy for row in alike], **marks)
-        for row in alike:
-            ax.annotate(row.name, (row.seconds, row.accuracy), color=marks["color"], **names)
-    ax.axhline(94, color="0.85", linewidth=1, zorder=0)
+def picture(rows: list[figures.Row]) -> Figure:
+    """A line for each system, with a mark for each of its times."""
+    figure, ax = plots.axes("seconds", "")
+    figure.set_size_inches(7.2, 1.2 + 0.26 * len(rows))
+    for i, column in enumerate(figures.columns(rows)):
+        timed = {
+            place: row.seconds[column] for place, row in enumerate(rows) if column in row.seconds
+        }
+        marks = MARKS.get(column) or ON_A_GPU | {"color": f"C{i - 1}"}
+        ax.plot(list(timed.values()), list(timed), linestyle="", label=column, **marks)
+    names = [f"{row.name.replace('`', '')}, {row.accuracy.partition(',')[0]}" for row in rows]
+    ax.set_yticks(range(len(rows)), names)
+    ax.invert_yaxis()
     ax.set_xscale("log")
     ax.minorticks_off()
     ax.set_xticks(TICKS, map(str, TICKS))
-    ax.margins(y=0.1)  # room for our names, above their marks
-    ax.set_ylim(bottom=93.2)  # and for the peers', below theirs
-    ax.legend(loc="upper left")
+    ax.grid(color="0.9")
+    ax.legend(loc="upper right")
     return figure
+
+
+def with_estimates(known: figures.Figures) -> figures.Figures:
+    for row in known["ours"]:
+        recipe, script = script_for(row["command"])
+        ways = {"simulated": False} | ({"simulated_alone": True} if recipe in SCRIPTS else {})
+        for key, alone in ways.items():
+            found = simulated.estimate(script, settings(recipe), alone=alone)
+            row |= {key: round(found["seconds"], 2), "pflop": round(found["flops"] / 1e15, 3)}
+    return known
 
 
 def draw(argv: Sequence[str] | None = None) -> None:
@@ -105,23 +70,24 @@ def draw(argv: Sequence[str] | None = None) -> None:
     either = parser.add_mutually_exclusive_group().add_argument
     either("--out", type=Path, help="only draw the picture, and put it here")
     either("--add", type=Path, metavar="FILE", help="first add a figures.jsonl or a peers.jsonl")
+    either("--simulate", action="store_true", help="first run our recipes on the simulated A100")
     args = parser.parse_args(argv)
     known = figures.read(FIGURES)
     if args.add:
         known = figures.with_runs(known, args.add)
+    if args.simulate:
+        known = with_estimates(known)
     with blame(FIGURES):
-        text = figures.table(known)
-    rows: list[Standing] = []
-    cards: dict[str, list[Standing]] = {}
-    for whose, row in _by_source(text):
-        (cards.setdefault(whose, []) if whose.startswith(figures.ON_A_CARD) else rows).append(row)
+        rows = figures.rows(known)
+        tables = {"README.md": figures.table(rows), "docs/results.md": figures.race_table(known)}
     with matplotlib.rc_context(plots.STYLE):
-        picture(rows, cards).savefig(args.out or ROOT / "docs/images/standings.png", dpi=120)
+        picture(rows).savefig(args.out or ROOT / "docs/images/standings.png", dpi=120)
     if args.out:
         return
-    page = figures.with_table((ROOT / "README.md").read_text(encoding="utf-8"), text)
-    write_whole(ROOT / "README.md", page.encode())
-    if args.add:
+    for name, table in tables.items():
+        page = figures.with_table((ROOT / name).read_text(encoding="utf-8"), table)
+        write_whole(ROOT / name, page.encode())
+    if args.add or args.simulate:
         write_whole(FIGURES, json.dumps(known, indent=1).encode() + b"\n")
         print("Done. Mend any page whose figures or limits this has outdated.")
 

@@ -173,7 +173,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--trials", type=trials, default=50)
     add("--sampler", choices=["tpe", "genetic"], default="tpe")
     add("--population", type=common.at_least(2), default=10, help="of the genetic sampler")
-    trade = "trade accuracy against FLOPs, or seconds: measured on CUDA, else an A100's, estimated"
+    trade = "trade accuracy against FLOPs, or seconds: measured on CUDA, else on the simulated A100"
     add("--front", nargs="?", const=True, default=False, choices=["seconds"], help=trade)
     add("--finalists", type=common.at_least(1), default=3)
     args = parser.parse_args(argv)

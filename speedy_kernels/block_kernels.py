@@ -148,15 +148,21 @@ def normalise_and_activate(
     norm: tl.tuple,
     eps: tl.tensor,
     count: tl.int32,
+    H: tl.int32,
+    W: tl.int32,
     eights: tl.int32,
+    POOL: tl.constexpr,
     ACTIVATION: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """Forward, second pass."""
+    """Forward, second pass. In evaluation it is the only one, and so it pools too."""
     C = 8 * eights
     row, c, live = tl_tile(tl.program_id(0) * ROWS, count, C, ROWS, LANES)
-    value = tl.load(x + row * C + c, live, 0.0).to(tl.float32)
+    if POOL:
+        value = tl_pool(x, row, c, live, H, W, C)[0]
+    else:
+        value = tl.load(x + row * C + c, live, 0.0).to(tl.float32)
     z = tl_normalise(value, norm, eps, c, C)[1]
     result = z * tl_gate(z, ACTIVATION)[0]
     if shortcut is not None:
@@ -166,7 +172,7 @@ def normalise_and_activate(
 
 def tl_back(
     x: tl.tensor,
-    dy: tl.tensor,
+    dys: tl.tuple,
     norm: tl.tuple,
     eps: tl.tensor,
     row: tl.tensor,
@@ -179,13 +185,15 @@ def tl_back(
     value = tl.load(x + row * C + c, live, 0.0).to(tl.float32)
     standard, z, gain = tl_normalise(value, norm, eps, c, C)
     gate, slope = tl_gate(z, ACTIVATION)
-    dz = tl.load(dy + row * C + c, live, 0.0).to(tl.float32) * (gate + z * slope)
-    return dz, standard, gain
+    dy = tl.load(dys[0] + row * C + c, live, 0.0).to(tl.float32)
+    if len(dys) == 2:
+        dy += tl.load(dys[1] + row * C + c, live, 0.0).to(tl.float32)
+    return dy * (gate + z * slope), standard, gain
 
 
 def sum_gradient(
     x: tl.tensor,  # (count, C), after any pool
-    dy: tl.tensor,
+    dys: tl.tuple,  # the output's gradient, or the two parts of it
     partial: tl.tensor,  # (2, C, programs): shares of the gradients of the bias and the weight
     norm: tl.tuple,
     eps: tl.tensor,
@@ -200,7 +208,7 @@ def sum_gradient(
     sums, products = tl.zeros((ROWS, LANES), tl.float32), tl.zeros((ROWS, LANES), tl.float32)
     while first < count:
         row, c, live = tl_tile(first, count, C, ROWS, LANES)
-        dz, standard, _ = tl_back(x, dy, norm, eps, row, c, live, C, ACTIVATION)
+        dz, standard, _ = tl_back(x, dys, norm, eps, row, c, live, C, ACTIVATION)
         sums += dz
         products += dz * standard
         first += tl.num_programs(0) * ROWS
@@ -211,7 +219,7 @@ def sum_gradient(
 
 def spread_gradient(
     x: tl.tensor,
-    dy: tl.tensor,
+    dys: tl.tuple,
     mask: tl.tensor,  # or None for no pool
     dx: tl.tensor,  # (B, H, W, C)
     totals: tl.tensor,  # (2, C): the gradients of the bias and the weight
@@ -228,7 +236,7 @@ def spread_gradient(
     """Backward, second pass: through BatchNorm, and then to each window's winner."""
     C = 8 * eights
     row, c, live = tl_tile(tl.program_id(0) * ROWS, count, C, ROWS, LANES)
-    dz, standard, gain = tl_back(x, dy, norm, eps, row, c, live, C, ACTIVATION)
+    dz, standard, gain = tl_back(x, dys, norm, eps, row, c, live, C, ACTIVATION)
     # The batch's mean and deviation take up these two parts of the gradient.
     shift = tl.load(totals + c, c < C, 0.0) / count
     stretch = tl.load(totals + C + c, c < C, 0.0) / count

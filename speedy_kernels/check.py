@@ -79,11 +79,11 @@ def require_same_as_its_nodes(swap: Swap, modes: Modes) -> None:
         for node in swap.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
             values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
-        return [values[swap.nodes[-1]]]
+        return [values[swap.nodes[-1]]] * (1 + swap.is_forked)
 
-    def swapped(*inputs: Tensor) -> list[Tensor]:
+    def swapped(*inputs: Tensor) -> Sequence[Tensor]:
         values = dict(zip(sources, inputs, strict=True))
-        return [swap.function(*fx.map_arg(swap.arguments, values.__getitem__))]
+        return swap.function(*fx.map_arg(swap.arguments, values.__getitem__))
 
     with RandomState.of(example(sources[0]).device).again():
         inputs = [_noise(example(source), source is swap.arguments[0]) for source in sources]

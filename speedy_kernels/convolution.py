@@ -55,6 +55,7 @@ class _Convolution(torch.autograd.Function):
         return *ctx.method.gradients(grad, *ctx.saved_tensors, ctx.padding, for_x), None, None
 
 
-def convolve(x: Tensor, weight: Tensor, padding: int, method: str) -> Tensor:
+def convolve(x: Tensor, weight: Tensor, padding: int, method: str) -> tuple[Tensor]:
     """A plain 3x3 convolution of channels-last feature maps."""
-    return _Convolution.apply(x.to(DTYPES[method]), weight.to(DTYPES[method]), padding, method)
+    dtype = DTYPES[method]
+    return (_Convolution.apply(x.to(dtype), weight.to(dtype), padding, method),)

@@ -68,9 +68,10 @@ def _copy(targets: Sequence[Any], sources: Sequence[Any]) -> None:
         torch._foreach_copy_(*group)
 
 
-def _fresh(tensors: Sequence[Any]) -> list[Any]:
+def _fresh(tensors: Sequence[Any], dtypes: Sequence[torch.dtype]) -> list[Any]:
     """Copies that the next replay will not overwrite."""
-    fresh = [None if tensor is None else torch.empty_like(tensor) for tensor in tensors]
+    pairs = zip(tensors, dtypes, strict=True)
+    fresh = [None if t is None else torch.empty_like(t, dtype=dtype) for t, dtype in pairs]
     _copy(fresh, tensors)
     return fresh
 
@@ -94,19 +95,19 @@ class Graph:
         # As in BatchNorm itself, the statistics get no new version.
         written = self.facts.statistics
         _copy([inputs[i].data for i in written], [self.inputs[i] for i in written])
-        outputs = _fresh(self.outputs)
+        outputs = _fresh(self.outputs, [output.dtype for output in self.outputs])
         for output, learns in zip(outputs, self.facts.learns, strict=True):
             output.requires_grad_(learns)
-        backward = self._replay_backward  # each access makes a new bound method
+        backward = functools.partial(self._replay_backward, [tensor.dtype for tensor in inputs])
         self.pending = weakref.ref(backward)
         return outputs, backward
 
-    def _replay_backward(self, pulls: Sequence[Any]) -> list[Any]:
+    def _replay_backward(self, dtypes: Sequence[torch.dtype], pulls: Sequence[Any]) -> list[Any]:
         if not any(self.facts.learns):
             return []
         _copy(self.pulls, pulls)
         self.backward.replay()
-        return _fresh(self.grads)
+        return _fresh(self.grads, dtypes)
 
 
 class Pool:

@@ -14,18 +14,19 @@ from torch import Tensor, fx
 from torch.nn.modules.utils import _pair
 
 from speedy_kernels import convolution
-from speedy_kernels.block import block
+from speedy_kernels.block import block, frozen_block
 from speedy_kernels.launch import kernels_take
 from speedy_kernels.stem import folded_convolution, stem
 
 
 class Swap(NamedTuple):
-    """`function(*arguments)` gives the value of the last of these nodes."""
+    """`function(*arguments)` gives a tuple with the value of the last of these nodes."""
 
     family: str
     nodes: list[fx.Node]
     function: Callable
     arguments: tuple[Any, ...]  # the batch comes first
+    is_forked: bool = False  # then the tuple has that value twice; the second is for shortcuts
 
 
 def example(node: Any) -> Tensor:
@@ -67,10 +68,10 @@ def _is_pool(node: fx.Node) -> bool:
     return is_usual and all(_pair(size) == (2, 2) for size in sizes) and bool(node.args)
 
 
-def training_norms(graph: fx.Graph) -> list[fx.Node]:
-    """The calls of BatchNorm that use the batch's statistics, in the form that the layer makes."""
+def norms(graph: fx.Graph, training: bool) -> list[fx.Node]:
+    """The calls of BatchNorm in this mode, in the form that the layer makes."""
     calls = graph.find_nodes(op="call_function", target=F.batch_norm)
-    return [node for node in calls if len(node.args) == 8 and node.args[5] is True]
+    return [node for node in calls if len(node.args) == 8 and node.args[5] is training]
 
 
 def _shortcut(total: Any, branch: fx.Node) -> fx.Node | None:
@@ -88,7 +89,7 @@ def _shortcut(total: Any, branch: fx.Node) -> fx.Node | None:
 
 def _block(norm: Any) -> Iterator[Swap]:
     """BatchNorm with any pool before it, and then its activation, a residual sum, or both."""
-    x, *vectors, _, momentum, eps = norm.args
+    x, *vectors, training, momentum, eps = norm.args
     nodes = [norm]
     if activation := _activation(_successor(norm)):
         nodes.append(_successor(norm))
@@ -102,9 +103,24 @@ def _block(norm: Any) -> Iterator[Swap]:
         return
     if not all(example(vector).is_contiguous() for vector in vectors):
         return
-    if _is_channels_last(x) and kernels_take(example(x)):
-        arguments = x, shortcut, *vectors, momentum, eps, pool, activation or "identity"
+    if not (_is_channels_last(x) and kernels_take(example(x))):
+        return
+    arguments = x, shortcut, vectors, float(momentum), float(eps), pool, activation or "identity"
+    if training:
         yield Swap("groups", nodes, block, arguments)
+    elif not example(nodes[-1]).requires_grad:
+        yield Swap("groups", nodes, frozen_block, arguments)
+
+
+def _forked(swap: Swap, blocks: list[Swap]) -> Swap:
+    """A block whose output goes to convolutions and to shortcuts adds their gradients itself."""
+    output = swap.nodes[-1]
+    sums = {other.nodes[-1] for other in blocks if other.arguments[1] is output}
+    others = set(output.users) - sums
+    is_only_convolved = others and all(user.target is torch.conv2d for user in others)
+    if sums and is_only_convolved and example(output).requires_grad:
+        return swap._replace(arguments=(*swap.arguments, True), is_forked=True)
+    return swap
 
 
 def _convolution(node: Any, side: int) -> dict[str, Any] | None:
@@ -156,10 +172,10 @@ def _wide_convolution(node: fx.Node, methods: Sequence[str]) -> Iterator[Swap]:
 
 def find(graph: fx.Graph, fused: bool, methods: Sequence[str]) -> list[Swap]:
     """With `fused`, for our kernels on CUDA; and for these methods of convolving on a CPU."""
-    swaps: list[Swap] = []
-    for node in training_norms(graph):
-        if fused and example(node).is_cuda:
-            swaps += _block(node)
+    all_norms = norms(graph, training=True) + norms(graph, training=False)
+    on_cuda = [node for node in all_norms if fused and example(node).is_cuda]
+    blocks = [swap for node in on_cuda for swap in _block(node)]
+    swaps = [_forked(swap, blocks) for swap in blocks]
     for node in graph.find_nodes(op="call_function", target=torch.conv2d):
         if fused and example(node).is_cuda:
             swaps += _stem(node)
@@ -171,11 +187,18 @@ def rewritten(trace: fx.GraphModule, swaps: Sequence[Swap]) -> fx.GraphModule:
     """A copy with these swaps made."""
     ending_at = {swap.nodes[-1]: swap for swap in swaps}
     replaced = {node for swap in swaps for node in swap.nodes}
-    graph, new = fx.Graph(), dict[fx.Node, fx.Node]()
+    graph = fx.Graph()
+    new: dict[fx.Node, fx.Node] = {}
+    for_shortcuts: dict[fx.Node, fx.Node] = {}
     for node in trace.graph.nodes:
         if swap := ending_at.get(node):
-            arguments = fx.map_arg(swap.arguments, new.__getitem__)
-            new[node] = graph.call_function(swap.function, arguments)
+            arguments = list(fx.map_arg(swap.arguments, new.__getitem__))
+            if swap.family == "groups":
+                arguments[1] = for_shortcuts.get(swap.arguments[1], arguments[1])
+            values = graph.call_function(swap.function, tuple(arguments))
+            new[node] = graph.call_function(operator.getitem, (values, 0))
+            if swap.is_forked:
+                for_shortcuts[node] = graph.call_function(operator.getitem, (values, 1))
         elif node not in replaced:
             new[node] = graph.node_copy(node, new.__getitem__)
     return fx.GraphModule(trace, graph)

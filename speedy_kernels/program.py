@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from speedy_kernels import check, patterns, purity
-from speedy_kernels.graphs import Graph
+from speedy_kernels.graphs import Graph, Pool
 from speedy_kernels.passes import Forward, Modes, RandomState, forward_of, gradients
 from speedy_kernels.report import CURRENT, Report
 
@@ -83,15 +83,15 @@ class Program:
     def _prepare(self, inputs: Sequence[Tensor]) -> None:
         try:
             self.facts = purity.examine(self.trace, inputs)
-        except purity.Impure as cause:
-            return self.notes.append(f"The net runs as written: {cause}.")
-        self.modes = Modes.now(self.facts.device)
-        self.fast = forward_of(self.modes.around(self.trace.forward))
-        with torch.cuda.device_of(inputs[0]):
-            if self.switches.compile:
-                self._compile(inputs)
-            else:
-                self._swap(inputs)
+            self.modes = Modes.now(self.facts.device)
+            self.fast = forward_of(self.modes.around(self.trace.forward))
+            with torch.cuda.device_of(inputs[0]):
+                if self.switches.compile:
+                    self._compile(inputs)
+                else:
+                    self._swap(inputs)
+        except Exception as error:  # if the fault is the net's own, the plain pass raises it again
+            return self.notes.append(f"The net runs as written: {_cause(error)}.")
         if self.switches.graphs and self.facts.device.type == "cuda":
             with self._trying("graphs"):
                 if self.facts.has_host_tensors:
@@ -122,10 +122,12 @@ class Program:
                     check.require_same_as_its_nodes(swap, self.modes)
                 self._take(patterns.rewritten(self.trace, taken + swaps).forward, inputs)
                 taken += swaps
-        matched = sum(swap.family == "groups" for swap in found)
-        norms = len(patterns.training_norms(self.trace.graph))
-        if self.switches.fused and self.facts.device.type == "cuda" and matched < norms:
-            self.notes.append(f"The kernels match {matched} of the {norms} BatchNorm layers.")
+        training = patterns.norms(self.trace.graph, training=True)
+        matched = sum(any(norm in swap.nodes for swap in found) for norm in training)
+        if self.switches.fused and self.facts.device.type == "cuda" and matched < len(training):
+            self.notes.append(
+                f"The kernels match {matched} of the {len(training)} BatchNorm layers."
+            )
 
     def _graph(self, inputs: Sequence[Tensor], report: Report) -> Graph | None:
         pool = report.pool
@@ -136,11 +138,20 @@ class Program:
             return None
         if not pool.has(self):
             with self._trying("graphs"), self._off_the_record(), torch.cuda.device_of(inputs[0]):
-                expected = check.outcome(self.fast, inputs, self.facts.statistics)
-                with pool.adding(self, self.fast, inputs, self.facts) as graph:
-                    replayed = check.outcome(graph, inputs, self.facts.statistics)
-                    check.require_close(replayed, expected, self.modes.dtype, "a replay")
+                self._capture(inputs, pool)
         return pool.get(self)
+
+    def _capture(self, inputs: Sequence[Tensor], pool: Pool) -> None:
+        """The graph holds an operand as autocast would cast it, so the copy into it is the cast."""
+        held = list(inputs)
+        if self.modes.dtype and not self.switches.compile:  # Inductor has fixed the types
+            for place in self.facts.operands:
+                held[place] = inputs[place].to(self.modes.dtype)
+        check.outcome(self.fast, held)  # a capture would forbid building a kernel for these types
+        expected = check.outcome(self.fast, inputs, self.facts.statistics)
+        with pool.adding(self, self.fast, held, self.facts) as graph:
+            replayed = check.outcome(graph, inputs, self.facts.statistics)
+            check.require_close(replayed, expected, self.modes.dtype, "a replay")
 
 
 class _Pass(torch.autograd.Function):

@@ -60,10 +60,10 @@ def _operands(x: Tensor, filters: Tensor, projection: Any, dtype: Any) -> tuple[
 
 def folded_convolution(x: Tensor, filters: Tensor, projection: Any, bias: Any, dtype: Any) -> Any:
     """For a stem that still learns, since the kernel has no backward pass."""
-    return F.conv2d(*_operands(x, filters, projection, dtype), bias)
+    return (F.conv2d(*_operands(x, filters, projection, dtype), bias),)
 
 
-def stem(x: Tensor, filters: Tensor, projection: Any, bias: Any, dtype: Any) -> Tensor:
+def stem(x: Tensor, filters: Tensor, projection: Any, bias: Any, dtype: Any) -> tuple[Tensor]:
     x, filters = _operands(x, filters, projection, dtype)
     batch, channels, height, width = x.shape
     y = x.new_empty(batch, height - 1, width - 1, len(filters))
@@ -72,4 +72,4 @@ def stem(x: Tensor, filters: Tensor, projection: Any, bias: Any, dtype: Any) -> 
     sizes = count, height, width, channels, len(filters) // 8
     bias = None if bias is None else bias.contiguous()
     launch_kernel(_stem_kernel, grid, as_rows(x), as_rows(filters), bias, y, *sizes, *_STEM_TILE)
-    return y.permute(0, 3, 1, 2)
+    return (y.permute(0, 3, 1, 2),)

@@ -6,7 +6,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -18,13 +18,14 @@ from speedy_cifar.command import exit_status, read_setting, unbreakable_output
 from speedy_cifar.data.sets import Data, first_classes
 from speedy_cifar.hyperparameters import defaults, full_settings
 from speedy_cifar.messages import escaped, say
-from speedy_cifar.presets import Hyp
+from speedy_cifar.presets import RECIPES, Hyp
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import PRECISIONS
-from speedy_cifar.scripts import script_for
+from speedy_cifar.scripts import Script, script_for
 
 FORMAT = 1  # of the lab's JSON files and of its table of runs
 ADDS_UP: Any = {"nargs": "+", "action": "extend", "default": []}  # if the flag is given twice
+SET_HELP = "keys of hyp, or recipe=NAME, or FILE.py: an edited copy of either script"
 MOST_RUNS = 100_000  # of one question; each is looked up before any is made
 LAST_SEED = 2**63 - 10**7  # a search goes on to twice its seed, and PyTorch takes 64 bits
 
@@ -46,9 +47,7 @@ def add_run_options(parser: argparse.ArgumentParser, scripts: bool = False) -> N
     add("--precision", default="auto", choices=["auto", *PRECISIONS])
     add("--compile", action="store_true", help="as for main.py")
     add("--seed", type=at_least(0, LAST_SEED), default=0, help="the first seed")
-    shared = (
-        "keys of hyp, or recipe=NAME" + ", or FILE.py: an edited copy of either script" * scripts
-    )
+    shared = SET_HELP if scripts else "keys of hyp, or recipe=NAME"
     add("--set", **ADDS_UP, metavar="KEY=VALUE", help=shared)
 
 
@@ -114,10 +113,24 @@ def parse_settings(pairs: Iterable[str], shared: Hyp | None = None) -> Hyp:
     return recipe | {key: parse_value(key, text, chosen) for key, text in texts.items()}
 
 
-def shared_settings(pairs: Iterable[str], recipes: Iterable[str]) -> Hyp:
-    """Changes that each of these recipes must be able to take."""
-    pairs = [pair for pair in pairs if split_pair(pair)[0] != "recipe"]
-    return [parse_settings(pairs, {"recipe": recipe}) for recipe in recipes][0]
+def scripts_and_changes(
+    words: Sequence[str], recipes: Iterable[str] | None = None, usual: Iterable[str] = RECIPES
+) -> tuple[dict[str, Script], Hyp]:
+    """The script of each recipe, and the changes that all must take, from the words of --set.
+
+    A recipe or an edited copy among those words takes the place of the `usual` recipes.
+    """
+    files = [word.removeprefix("script=") for word in words if word.endswith(".py")]
+    if len(files) > 1:
+        raise BadInput(f"--set takes one script, and not also {files[1]}")
+    texts = dict(split_pair(word) for word in words if not word.endswith(".py"))
+    named, file = texts.pop("recipe", None), next(iter(files), None)
+    chosen = [named] if named or (file and not recipes) else recipes or usual
+    scripts = dict(script_for(recipe, file) for recipe in chosen)
+    for recipe, script in scripts.items():
+        context = {"recipe": recipe, "script": script}
+        changes = {key: parse_value(key, text, context) for key, text in texts.items()}
+    return scripts, changes
 
 
 def whitening_filters(weights: dict[str, Any]) -> list[Any] | None:

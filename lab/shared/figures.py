@@ -3,17 +3,16 @@
 import json
 import statistics
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from lab.shared import common, timing
 from lab.shared.peers import STOCK_EAGER, STOCK_KERNELS
 from speedy_cifar import BadInput, settings
 from speedy_cifar.messages import blame
-from speedy_cifar.presets import Hyp
+from speedy_cifar.presets import SCRIPTS
 from speedy_cifar.runs.records import CIFAR10_HASH, read_results
 
-HEADING = "| system | whose figures | accuracy | PFLOP | A100 seconds |"
-ON_A_CARD = "ours, on "
+SIMULATED, PUBLISHED = "simulated A100", "published A100"  # each GPU of ours adds a column
 
 Figures = dict[str, Any]
 
@@ -26,21 +25,19 @@ def read(path: Path) -> Figures:
     return figures
 
 
-def settings_of(command: str) -> Hyp:
-    """`command` is a recipe, and perhaps flags with values: `fast --epochs 18`."""
-    recipe, *flags = command.split(" --")
-    changes = common.parse_settings([flag.replace(" ", "=") for flag in flags], {"recipe": recipe})
-    return settings(recipe, **changes)
-
-
 def _command_of(run: dict[str, Any], figures: Figures) -> str | None:
-    """For a whole run on a card of one of the table's commands: fused, unfused or compiled."""
-    whole = run["data_hash"] == CIFAR10_HASH and not run["custom"] and not run.get("stopped")
-    if not whole or run["device"] == "cpu":
+    """For a whole run on a GPU of one of the table's systems, that system."""
+    if run.get("device", "cpu") == "cpu" or "accuracy" not in run:
+        return None
+    if "hyp" not in run:  # lab/gpu.py has read these figures off the command's output
+        is_in_the_table = run["part"] == "airbench94" or run["part"].endswith(" alone")
+        is_stock = run.get("data") == "CIFAR-10" and not run.get("set")
+        return run["part"] if is_in_the_table and is_stock else None
+    if run["data_hash"] != CIFAR10_HASH or run["custom"] or run.get("stopped"):
         return None
     tuned = run["hyp"] | dict.fromkeys(STOCK_KERNELS, True)
     for row in figures["ours"]:
-        if tuned == settings_of(row["command"]):
+        if tuned == settings(row["command"]):
             unfused = "" if run["hyp"].get("fused") else " --no-fused"
             return row["command"] + (" --compile" if run["compiled"] else unfused)
     return None
@@ -49,17 +46,17 @@ def _command_of(run: dict[str, Any], figures: Figures) -> str | None:
 def _entry(command: str, runs: list[dict[str, Any]]) -> dict[str, Any]:
     """Of the runs by the latest code, each seed's last."""
     last = runs[-1]
-    by_seed = {run["seed"]: run for run in runs if run["source_hash"] == last["source_hash"]}
+    latest = [run for run in runs if run.get("source_hash") == last.get("source_hash")]
+    by_seed = {run["seed"]: run for run in latest}
     return {
         "command": command,
         "card": last["device"],
         "precision": last["precision"],
-        "torch": last["versions"]["torch"],
-        "source_hash": last["source_hash"],
-        "pflop": round(last["flops"] / 1e15, 3),
+        "torch": last.get("torch") or last["versions"]["torch"],
+        "source_hash": last.get("source_hash"),
         "seeds": list(by_seed),
         "accuracies": [round(100 * run["accuracy"], 2) for run in by_seed.values()],
-        "train_seconds": [round(run["train_seconds"], 3) for run in by_seed.values()],
+        "seconds": [round(timing.seconds(run), 3) for run in by_seed.values()],
     }
 
 
@@ -85,7 +82,7 @@ def with_runs(figures: Figures, path: Path) -> Figures:
         new_races = list(filter(_is_a_full_race, lines))
         races = {_race_name(race): race for race in [*figures.get("races", ()), *new_races]}
         for run in lines:
-            if "hyp" in run and (command := _command_of(run, figures)):
+            if command := _command_of(run, figures):
                 runs.setdefault((command, run["device"], run["precision"]), []).append(run)
         new = {key: _entry(key[0], alike) for key, alike in runs.items()}
     if not new and not new_races:
@@ -95,11 +92,68 @@ def with_runs(figures: Figures, path: Path) -> Figures:
     return figures | {"measured": list((old | new).values()), "races": list(races.values())}
 
 
+class Row(NamedTuple):
+    name: str
+    accuracy: str
+    pflop: str
+    seconds: dict[str, float]  # by column
+
+
 def _accuracy(scores: list[float]) -> str:
-    if len(scores) == 1:
-        return f"{scores[0]:.2f}%, one run"
-    spread = f"{min(scores):.2f} to {max(scores):.2f}"
-    return f"{statistics.mean(scores):.2f}%, mean of {len(scores)} runs ({spread})"
+    return f"{statistics.mean(scores):.2f}%, {len(scores)} run{'s' * (len(scores) > 1)}"
+
+
+def _name(command: str) -> str:
+    """As a user types it."""
+    recipe, _, rest = command.partition(" ")
+    if rest == "alone":
+        return f"`{SCRIPTS[recipe]}` alone"
+    typed = f"python {SCRIPTS[recipe]}" if recipe in SCRIPTS else f"--recipe {recipe}"
+    return f"`{typed} {rest}`" if rest else f"`{typed}`"
+
+
+def rows(figures: Figures) -> list[Row]:
+    """Ours, and then the others'. Our accuracy is that of the longest series of a recipe."""
+
+    def measured(command: str) -> dict[str, float]:
+        entries = [entry for entry in figures["measured"] if entry["command"] == command]
+        return {f"our {entry['card']}": statistics.mean(entry["seconds"]) for entry in entries}
+
+    found = []
+    for row in figures["ours"]:
+        recipe = row["command"]
+        its = [entry for entry in figures["measured"] if entry["command"].split()[0] == recipe]
+        series = [row, *(entry for entry in its if entry["command"] == recipe)]
+        accuracy = _accuracy(max((each["accuracies"] for each in series), key=len))
+        estimates = {recipe: row.get("simulated"), f"{recipe} alone": row.get("simulated_alone")}
+        for command in dict.fromkeys([*estimates, *(entry["command"] for entry in its)]):
+            estimate = {SIMULATED: estimates[command]} if estimates.get(command) else {}
+            if seconds := estimate | measured(command):
+                shared = (accuracy, str(row["pflop"])) if command == recipe else ("", "")
+                found.append(Row(_name(command), *shared, seconds))
+    for row in figures["peers"]:
+        given = {SIMULATED: row.get("simulated"), PUBLISHED: row["seconds"]}
+        seconds = {column: value for column, value in given.items() if value}
+        seconds |= measured(row["name"])
+        found.append(Row(row["name"], row["accuracy"], row["pflop"], seconds))
+    return found
+
+
+def columns(rows: list[Row]) -> list[str]:
+    return list(dict.fromkeys([SIMULATED, PUBLISHED, *(key for r in rows for key in r.seconds)]))
+
+
+def _markdown(lines: list[list[str]]) -> str:
+    heading, *body = ("| " + " | ".join(cells) + " |" for cells in lines)
+    return "\n".join([heading, "|---" * len(lines[0]) + "|", *body]) + "\n"
+
+
+def table(rows: list[Row]) -> str:
+    lines = [["system", "accuracy", "PFLOP", *(f"seconds, {name}" for name in columns(rows))]]
+    for row in rows:
+        times = (f"{row.seconds[key]:.2f}" if key in row.seconds else "" for key in columns(rows))
+        lines.append([*row[:3], *times])
+    return _markdown(lines)
 
 
 def _lap(race: dict[str, Any], system: str) -> str:
@@ -112,38 +166,18 @@ def _lap(race: dict[str, Any], system: str) -> str:
     return time if system == "fast" else f"{time}, {timing.ratio(seconds[system], seconds['fast'])}"
 
 
-def table(figures: Figures) -> str:
-    """In Markdown. The picture is drawn from this, so the two cannot disagree."""
-    on_an_a100 = {entry["command"] for entry in figures["measured"] if "A100" in entry["card"]}
-    rows = []
-    for row in figures["ours"]:
-        seconds = "see below" if row["command"] in on_an_a100 else "not yet measured"
-        rows.append(
-            [f"`{row['command']}`", "ours", _accuracy(row["accuracies"]), row["pflop"], seconds]
-        )
-    for row in figures["measured"]:
-        whose = f"{ON_A_CARD}{row['card']} in {row['precision']}"
-        seconds = f"{statistics.mean(row['train_seconds']):.2f}"
-        seconds += "" if "A100" in row["card"] else " on this card"
-        rows.append(
-            [f"`{row['command']}`", whose, _accuracy(row["accuracies"]), row["pflop"], seconds]
-        )
-    for row in figures["peers"]:
-        cells = (row[key] for key in ("accuracy", "pflop", "seconds"))
-        rows.append([row["name"], row.get("whose", "theirs"), *cells])
-    races = figures.get("races", ())
-    heading = HEADING + "".join(f" our timing: {_race_name(race)} |" for race in races)
-    lines = [heading, "|---" * (5 + len(races)) + "|"]
-    for row in rows:
-        system = "" if row[1].startswith(ON_A_CARD) else row[0].strip("`")
-        laps = (_lap(race, system) for race in races)
-        lines.append("| " + " | ".join(map(str, [*row, *laps])) + " |")
-    return "\n".join(lines) + "\n"
+def race_table(figures: Figures) -> str:
+    races = figures["races"]
+    lines = [["training steps of", *map(_race_name, races)]]
+    for system in dict.fromkeys(name for race in races for name in race["step_seconds"]):
+        lines.append([system, *(_lap(race, system) for race in races)])
+    return _markdown(lines)
 
 
 def with_table(page: str, new: str) -> str:
-    """`page`, with `new` in place of its table of standings."""
-    before, found, after = page.partition(HEADING)
+    """`page`, with `new` in the place of the table whose first heading is the same."""
+    start = new[: new.index("|", 1) + 1]
+    before, found, after = page.partition(start)
     if not found:
-        raise BadInput(f"the README has lost the line {HEADING!r}; put it back")
+        raise BadInput(f"a page has lost its table that starts with {start!r}; put it back")
     return before + new + "\n" + after.partition("\n\n")[2]

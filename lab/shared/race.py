@@ -7,13 +7,13 @@ from typing import Any
 import torch
 
 from lab.shared import common, peers, timing
-from lab.shared.stepper import Stepper
-from speedy_cifar import BadInput, settings
+from speedy_cifar import BadInput
 from speedy_cifar.data.sets import Data
+from speedy_cifar.hyperparameters import full_settings
 from speedy_cifar.messages import escaped, say
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.device import prepare
-from speedy_cifar.scripts import script_for
+from speedy_cifar.scripts import Script, script_for
 
 RECIPES = ["fast", "speedy", "95"]
 ROUNDS = 3
@@ -27,23 +27,17 @@ def device_name(device: torch.device) -> str:
 
 def _peers(data: Any, precision: str) -> dict[str, Any]:
     """They run as stock PyTorch, without our kernels and without compiling."""
-    runs = {
-        name: Stepper(script_for("fast")[1], data, settings("fast", **changes), precision)
-        for name, changes in peers.IN_OUR_SETTINGS.items()
-    }
     if not importlib.util.find_spec("airbench"):
         say("To time airbench94 and airbench95 too: pip install airbench")
-        return runs
-    for name in ("94", "95"):
-        runs[f"airbench{name}"] = peers.airbench_stepper(name, data, precision)
-    return runs
+        return {}
+    return {f"airbench{n}": peers.airbench_training(n, data, precision) for n in ("94", "95")}
 
 
 def race(
     data: Data,
     device: torch.device,
     precision: str,
-    recipes: list[str],
+    scripts: dict[str, Script],
     changes: Hyp,
     rounds: int = ROUNDS,
     compile: bool = False,
@@ -53,16 +47,13 @@ def race(
         problem = "the peers' nets take only 32x32 colour images of at most 10 classes"
         raise BadInput(f"{problem}; leave out --data, to time them on CIFAR-10")
     name, scaled = device_name(device), timing.on_device(data, device)
-    runs = {
-        recipe: Stepper(
-            script_for(recipe)[1], scaled, settings(recipe, **changes), precision, compile
-        )
-        for recipe in recipes
-    }
-    notes = [note for run in runs.values() for note in run.loop.tuning.notes]
+    runs = {}
+    for recipe, script in scripts.items():
+        h = full_settings(recipe, script, changes) | {"precision": precision}
+        runs[recipe] = timing.Training(script, scaled, h, compile)
     runs |= _peers(scaled, precision)
-    # A CPU's steps take seconds each, so settling would double a wait of minutes.
-    seconds = timing.time_steps(runs, rounds, settle=device.type != "cpu")
+    seconds = timing.time_runs(runs, rounds)
+    notes = [note for recipe in scripts for note in runs[recipe].speed.facts(device)["notes"]]
     return {
         "format": common.FORMAT,
         "data": data.name,
@@ -70,7 +61,7 @@ def race(
         "device": name,
         "precision": precision,
         "torch": str(torch.__version__),
-        "source_hash": script_for("fast")[1].source_hash,
+        "source_hash": scripts.get("fast", script_for("fast")[1]).source_hash,
         "changes": changes,
         "compiled": compile,
         "notes": notes,
@@ -81,7 +72,7 @@ def race(
 
 def as_text(line: dict[str, Any]) -> str:
     seconds = line["step_seconds"]
-    ours = [name for name in seconds if name in RECIPES]
+    ours = [name for name in seconds if not name.startswith("airbench")]
     rows = [["system", "steps", "s a run", *(f"over {name} (range)" for name in ours)]]
     for name, times in seconds.items():
         ratios = (timing.ratio(times, seconds[recipe]) for recipe in ours)

@@ -9,7 +9,7 @@ from optuna.trial import FrozenTrial, TrialState
 
 from lab.shared.common import parse_value, split_pair
 from lab.shared.runner import Runner, outcome
-from lab.shared.seconds import Seconds
+from lab.shared.seconds import clock_for
 from speedy_cifar import BadInput, Diverged
 from speedy_cifar.hyperparameters import describe, refuse_idle
 from speedy_cifar.messages import brief, say
@@ -104,8 +104,8 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     refuse_idle([*runner.base, *space], corners)
     _refuse_keys_without_effect(runner, ends)
     optuna.logging.set_verbosity(optuna.logging.ERROR)
-    seconds = Seconds(runner.device, args.compile) if args.front == "seconds" else None
-    front = seconds.label if seconds else args.front  # one study never mixes two kinds of time
+    seconds = clock_for(runner.device, args.compile) if args.front == "seconds" else None
+    front = seconds.label if seconds else bool(args.front)  # a study has one kind of cost
     name = digest(
         [runner.key({}, args.seed), space, args.sampler, args.population, front, args.score]
     )

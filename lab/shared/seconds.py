@@ -1,22 +1,22 @@
-"""The seconds that a search trades accuracy against: measured on CUDA, estimated elsewhere."""
+"""The seconds that a search trades accuracy against: measured on CUDA, simulated elsewhere."""
 
 import statistics
 from collections.abc import Sequence
 from typing import Any
 
-from lab.shared import cost
-from lab.shared.stepper import Sizes
-from speedy_cifar.messages import BadInput
+from lab.shared import simulated
+from lab.simulator import build
+from speedy_cifar.messages import BadInput, say
 from speedy_cifar.runs.device import choose_device, prepare
 from speedy_cifar.runs.prediction import script_that_made, stored_settings
 
 
 def estimated(record: dict[str, Any]) -> float:
-    """An A100's time for the run, on data of the sizes that it had."""
+    """The simulated A100's time for the run's training, on data of the sizes that it had."""
     examples = record["train_examples"], record["test_examples"]
-    sizes = Sizes(*examples, record["image_shape"], len(record["classes"]))
+    sizes = simulated.Sizes(*examples, tuple(record["image_shape"]), len(record["classes"]))
     script = script_that_made(record)
-    return cost.estimate(script, stored_settings(record, script), sizes)
+    return simulated.estimate(script, stored_settings(record, script), sizes)["train_seconds"]
 
 
 class Seconds:
@@ -24,7 +24,7 @@ class Seconds:
         where, _ = choose_device(device, "auto")
         self.card = prepare(where) if where.type == "cuda" else None
         self.compile = compile
-        self.label = "estimated A100 seconds"
+        self.label = "simulated A100 seconds"
         if self.card:
             self.label = f"seconds on {self.card}{', compiled' if compile else ''}"
 
@@ -43,3 +43,12 @@ class Seconds:
         finished = [record for record in records if "diverged" not in record]
         distinct = finished if self.card else finished[:1]  # no seed changes an estimate
         return statistics.mean(map(self.of, distinct)) if distinct else None
+
+
+def clock_for(device: str, compile: bool) -> Seconds | None:
+    """None if there is neither a GPU nor the simulator."""
+    seconds = Seconds(device, compile)
+    if not seconds.card and (obstacle := build.obstacle()):
+        say(f"The front trades accuracy against PFLOP, and not seconds, as {obstacle}.")
+        return None
+    return seconds

@@ -70,7 +70,10 @@ class Dynamics:
             shared = (name for name in weights if name in others)
             return {n: float((weights[n] - others[n]).norm() / weights[n].norm()) for n in shared}
 
-        grads = {name: p.grad for name, p in weights.items() if p.grad is not None}
+        # The loop clears and unscales only the gradients of what the optimizers hold.
+        groups = [group for optimizer in run.optimizers for group in optimizer.param_groups]
+        held = {p for group in groups for p in group["params"]}
+        grads = {name: p.grad for name, p in weights.items() if p in held and p.grad is not None}
         return {
             "weight_norm": {name: float(p.norm()) for name, p in weights.items()},
             "gradient_norm": {name: float(grad.norm()) for name, grad in grads.items()},

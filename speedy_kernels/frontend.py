@@ -83,6 +83,15 @@ def _compiled(switches: Switches) -> Callable:
     return torch.compile(_call, backend=backend, dynamic=False)
 
 
+def _is_watched() -> bool:
+    """By a FLOP counter, a `vmap` or a hook on every module, none of which Dynamo guards."""
+    return (
+        is_in_any_mode_without_ignore_compile_internals()
+        or torch._C._are_functorch_transforms_active()
+        or bool(nn.modules.module._has_any_global_hook())
+    )
+
+
 class Accelerated:
     """What `accelerate` returns. Its `report` says what has really run."""
 
@@ -112,10 +121,7 @@ class Accelerated:
         return outputs
 
     def _may_gain(self, *given: Any) -> bool:
-        # A dispatch mode, such as a FLOP counter, or a `vmap` must see the operations as written.
-        if is_in_any_mode_without_ignore_compile_internals():
-            return False
-        if torch._C._are_functorch_transforms_active():
+        if _is_watched():
             return False
         first = next((leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)), None)
         if first is None:

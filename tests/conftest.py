@@ -9,17 +9,21 @@ import pytest
 import torch
 
 import speedy_cifar as sc
+from lab.simulator import build
 from speedy_cifar.data.sets import Data
-from tests import pretend
+from speedy_kernels import graphs
 from tests.datasets import write_cifar
 from tests.helpers import FAST, SCRIPT
 
-with contextlib.suppress(ImportError):  # tests/test_cuda.py must run with pytest alone
+with contextlib.suppress(ImportError):  # tests/cuda must run with pytest alone
     from hypothesis import settings
 
     seeded = {"derandomize": True, "database": None}
     settings.register_profile("seeded", deadline=None, max_examples=25, **seeded)
     settings.load_profile("seeded")
+
+# Without a GPU, test_simulator.py runs these in processes that have the simulated one.
+collect_ignore = [] if torch.cuda.is_available() else ["cuda"]
 
 
 def pytest_collection_finish():
@@ -27,8 +31,13 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
+    if marker := item.get_closest_marker("cuda"):
+        simulated = os.environ.get("SIM")
+        if simulated and item.get_closest_marker("real_gpu"):
+            pytest.skip("it needs a real GPU")
+        if not torch.cuda.is_available() or simulated not in (None, *marker.args):
+            how = f"; try lab/simulate.py {marker.args[0]} -m pytest" if marker.args else ""
+            pytest.skip(f"it needs a GPU{how}")
     if item.get_closest_marker("cifar") and not os.environ.get("CIFAR10_DIR"):
         pytest.skip("CIFAR10_DIR is not set")
 
@@ -106,11 +115,19 @@ def like_cifar(demo, tmp_path):
 
 
 @pytest.fixture
-def capture(monkeypatch):
-    return pretend.graphs(monkeypatch)
+def forget_programs():
+    """For a test that changes `speedy_kernels`, or that counts what it makes and says."""
+
+    def forget():
+        torch._dynamo.reset()
+        graphs.pool_of.cache_clear()
+
+    forget()
+    yield
+    forget()
 
 
 @pytest.fixture
-def card(monkeypatch, capture):
-    """The CPU takes the tuned path. This counts the launches of each family of kernels."""
-    return pretend.kernels(monkeypatch)
+def simulator():
+    if obstacle := build.obstacle():
+        pytest.skip(obstacle)

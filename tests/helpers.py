@@ -46,11 +46,6 @@ def alone(data, recipe="speedy", **changes):
     return script, for_script(script, data, "cpu")[0], h
 
 
-def steps_of(script, data, h, net):
-    pieces = script.make_optimizers(net, h), script.make_criterion(h), script.batches(data, h)
-    return script.train_steps(net, *pieces, h)
-
-
 def as_in(run, images):
     """Bytes, scaled as a callback's run has scaled its own."""
     mean, std = run.data.scale

@@ -78,10 +78,7 @@ def _answer(func: Any, args: Any, kwargs: Any, out: Any) -> Any:
 
 
 class _Clock(Simulation):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(func, torch._ops.OpOverload) or func.is_view:
-            return func(*args, **kwargs)
+    def simulate(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func.overloadpacket.__name__
         if args and isinstance(args[0], Tensor) and args[0].is_cuda:
             if is_solver(name):

@@ -21,6 +21,20 @@ class Simulation(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True
 
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        is_fake = any(kind is not Tensor for kind in types)  # as Dynamo's examples are
+        if is_fake or not isinstance(func, torch._ops.OpOverload):
+            return func(*args, **kwargs)
+        if torch.is_inference_mode_enabled():  # autograd has not taken `conv2d` and its like apart
+            with self:
+                if (out := func.decompose(*args, **kwargs)) is not NotImplemented:
+                    return out
+        return func(*args, **kwargs) if func.is_view else self.simulate(func, args, kwargs)
+
+    def simulate(self, func: Any, args: Any, kwargs: Any) -> Any:
+        raise NotImplementedError
+
 
 def on_cpu(value: Any) -> Any:
     """An argument for a CPU. A tensor keeps its memory, but does not keep that alive."""

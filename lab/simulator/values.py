@@ -78,13 +78,10 @@ def _uses_gpu(value: Any) -> bool:
 
 
 class _Values(Simulation):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        uses_gpu = any(map(_uses_gpu, tree_leaves((args, kwargs))))
-        if not uses_gpu or not isinstance(func, torch._ops.OpOverload):
-            return func(*args, **kwargs)
+    def simulate(self, func: Any, args: Any, kwargs: Any) -> Any:
         name = func.overloadpacket.__name__
-        if func.is_view or name in _NO_VALUES or torch.Tag.inplace_view in func.tags:
+        uses_gpu = any(map(_uses_gpu, tree_leaves((args, kwargs))))
+        if not uses_gpu or name in _NO_VALUES or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
         if reads_values(func, args):
             torch.cuda.current_stream().synchronize()  # a capture forbids this

@@ -181,7 +181,7 @@ class Components:
             logits = self.script.logits_of(*self._last_pass)
             loss = self._criterion(logits, *self._targets).mean()
             self.script.backward(loss, self.groups(), self.h)
-        for weight in self.net.parameters():
+        for weight in (weight for group in self.groups() for weight in group["params"]):
             if weight.grad is not None:  # L-BFGS takes a flat view
                 weight.grad = weight.grad.contiguous()
         return loss.detach()

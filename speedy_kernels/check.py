@@ -10,28 +10,28 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from speedy_kernels.convolution import FEWEST_IMAGES
+from speedy_kernels import convolution
 from speedy_kernels.passes import Forward, Modes, RandomState, copies, forward_of
 from speedy_kernels.patterns import Swap, example
 
 
-def _pull(output: Tensor) -> Tensor | None:
+def _pull(output: Tensor) -> Tensor:
     """A random gradient, small enough that its sum over a batch fits fp16."""
-    if not output.requires_grad:
-        return None
     rows = output.numel() // math.prod(output.shape[1:2])
     return ((1 + torch.randn(output.shape, device=output.device)) / rows**0.5).to(output.dtype)
 
 
+@torch.no_grad()
 def outcome(
-    forward: Forward, inputs: Sequence[Tensor], written: Iterable[int] = ()
+    forward: Forward, inputs: Sequence[Tensor], learns: Sequence[bool], written: Iterable[int] = ()
 ) -> list[Tensor]:
     """All that comes of a trial: the outputs, the inputs that it writes to, and the gradients."""
     inputs = copies(inputs)
     device = min((tensor.device for tensor in inputs), key=lambda device: device.type == "cpu")
     with RandomState.of(device).again():  # so that each trial has the same dropout and pulls
         outputs, backward = forward(inputs)
-        grads = backward([_pull(output) for output in outputs])
+        pulls = [_pull(t) if has else None for t, has in zip(outputs, learns, strict=True)]
+        grads = backward(pulls) if any(learns) else []
     found = [*outputs, *(inputs[i] for i in written), *grads]
     return [tensor.detach() for tensor in found if tensor is not None]
 
@@ -54,7 +54,7 @@ def _noise(like: Tensor, is_batch: bool) -> Tensor:
     """A variance must be positive, and ones and zeros would hide a fault."""
     shape = list(like.shape)
     if is_batch and like.is_cpu:  # a whole batch would take seconds
-        shape[0] = FEWEST_IMAGES
+        shape[0] = convolution.FEWEST_IMAGES
     noise = torch.empty(shape, dtype=like.dtype, device=like.device)
     if like.ndim == 1:
         noise.uniform_(0.5, 1.5)
@@ -88,7 +88,7 @@ def require_same_as_its_nodes(swap: Swap, modes: Modes) -> None:
     with RandomState.of(example(sources[0]).device).again():
         inputs = [_noise(example(source), source is swap.arguments[0]) for source in sources]
     vectors = [i for i, tensor in enumerate(inputs) if tensor.ndim == 1]
-    ours, plain = (
-        outcome(forward_of(modes.around(way)), inputs, vectors) for way in (swapped, as_written)
-    )
+    learns = [example(swap.nodes[-1]).requires_grad] * (1 + swap.is_forked)
+    ways = (forward_of(modes.around(way)) for way in (swapped, as_written))
+    ours, plain = (outcome(way, inputs, learns, vectors) for way in ways)
     require_close(ours, plain, modes.dtype, "the result")

@@ -12,7 +12,6 @@ import torch
 import torch._dynamo
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_in_any_mode_without_ignore_compile_internals
-from torch.utils._pytree import tree_leaves
 
 from speedy_kernels import convolution
 from speedy_kernels.program import Program, Switches
@@ -35,6 +34,8 @@ _DYNAMO = {
     "recompile_limit": 10**9,
     "accumulated_recompile_limit": 10**9,
 }
+# It does what `config.patch` does, in a fraction of the time. Every step pays for this.
+_configure_dynamo = torch._dynamo.config._make_closure_patcher(**_DYNAMO)
 
 
 def accelerate(
@@ -105,14 +106,15 @@ class Accelerated:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         self.report.calls += 1
-        if self.report.has_given_up or not self._may_gain(args, kwargs):
+        if self.report.has_given_up or not self._may_gain(args or [*kwargs.values()]):
             return self._net(*args, **kwargs)
         frames = torch._dynamo.utils.counters["frames"]
-        read_before, token = frames["total"], CURRENT.set(self.report)
+        read_before = frames["total"]
+        token, restore_dynamo = CURRENT.set(self.report), _configure_dynamo()
         try:
-            with torch._dynamo.config.patch(_DYNAMO):
-                outputs = _compiled(self._switches)(self._net, *args, **kwargs)
+            outputs = _compiled(self._switches)(self._net, *args, **kwargs)
         finally:
+            restore_dynamo()
             CURRENT.reset(token)
         self.report.end_call()
         self._readings += frames["total"] > read_before
@@ -120,11 +122,11 @@ class Accelerated:
             self.report.give_up("a shape, or a value that the net reads, keeps changing")
         return outputs
 
-    def _may_gain(self, *given: Any) -> bool:
-        if _is_watched():
-            return False
-        first = next((leaf for leaf in tree_leaves(given) if isinstance(leaf, Tensor)), None)
-        if first is None:
+    def _may_gain(self, first: Any) -> bool:
+        """By the first argument, which should be a tensor or a list of them."""
+        while isinstance(first, tuple | list) and first:
+            first = first[0]
+        if not isinstance(first, Tensor) or _is_watched():
             return False
         if first.is_cuda or self._switches.compile:
             return True

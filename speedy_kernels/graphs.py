@@ -4,6 +4,7 @@ A graph owns copies of all its inputs, weights included. So one capture serves e
 architecture: a throwaway net can warm it up, and a series of runs captures once.
 """
 
+import collections
 import contextlib
 import functools
 import gc
@@ -55,59 +56,67 @@ def _capture(work: Callable[[], Any], pool: Any) -> tuple[torch.cuda.CUDAGraph, 
             gc.enable()
 
 
-@torch.no_grad()
-def _copy(targets: Sequence[Any], sources: Sequence[Any]) -> None:
-    """One launch for each pair of types, as the host may well set the pace."""
-    groups: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
-    for target, source in zip(targets, sources, strict=True):
-        if target is not None:
-            group = groups.setdefault((target.dtype, source.dtype), ([], []))
-            group[0].append(target)
-            group[1].append(source)
-    for group in groups.values():
-        torch._foreach_copy_(*group)
+class _Copies:
+    """Copying between lists of tensors, in one launch for each pair of types.
 
+    The host often sets a step's pace, so the lists are sorted by type only once.
+    """
 
-def _fresh(tensors: Sequence[Any], dtypes: Sequence[torch.dtype]) -> list[Any]:
-    """Copies that the next replay will not overwrite."""
-    pairs = zip(tensors, dtypes, strict=True)
-    fresh = [None if t is None else torch.empty_like(t, dtype=dtype) for t, dtype in pairs]
-    _copy(fresh, tensors)
-    return fresh
+    def __init__(self, targets: Sequence[Any], sources: Sequence[Any]) -> None:
+        places = collections.defaultdict(list)
+        for place, (target, source) in enumerate(zip(targets, sources, strict=True)):
+            if target is not None and source is not None:
+                places[target.dtype, source.dtype].append(place)
+        self._groups = list(places.values())
+
+    def __call__(self, targets: Sequence[Any], sources: Sequence[Any]) -> None:
+        for group in self._groups:
+            torch._foreach_copy_([targets[i] for i in group], [sources[i] for i in group])
 
 
 class Graph:
-    """A `Forward` that replays another. Its backward pass must come before any other replay."""
+    """A `Forward` that replays another. Its backward pass must come before any other replay.
+
+    It hands out copies, which the next replay will not overwrite. Call it without gradients.
+    """
 
     def __init__(self, forward: Forward, inputs: Sequence[Tensor], facts: Facts, pool: Any) -> None:
+        """`inputs` are examples, in the types that the graph is to hold."""
         self.facts = facts
         self.inputs = [torch.zeros_like(t).requires_grad_(t.requires_grad) for t in inputs]
         self.forward, (outputs, backward) = _capture(lambda: forward(self.inputs), pool)
-        self.outputs = [output.detach() for output in outputs]
         self.pulls = [torch.zeros_like(t) if t.requires_grad else None for t in outputs]
+        self.grads: Sequence[Any] = [None] * len(inputs)
         if any(facts.learns):
             self.backward, self.grads = _capture(lambda: backward(self.pulls), pool)
+        self.outputs = [output.detach() for output in outputs]
+        self.results = [*self.outputs, *(self.inputs[i] for i in facts.statistics)]
         self.pending: Callable[[], Any] = lambda: None  # the backward pass that is still to come
 
+        given = [torch.empty(0, dtype=dtype) for dtype in facts.dtypes]
+        self._copy_inputs = _Copies(self.inputs, given)
+        self._copy_results = _Copies(self.results, self.results)
+        self._copy_pulls = _Copies(self.pulls, self.pulls)
+        self._copy_grads = _Copies(given, self.grads)
+
     def __call__(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Backward]:
-        _copy(self.inputs, inputs)
+        self._copy_inputs(self.inputs, inputs)
         self.forward.replay()
+        outputs = [torch.empty_like(output) for output in self.outputs]
         # As in BatchNorm itself, the statistics get no new version.
-        written = self.facts.statistics
-        _copy([inputs[i].data for i in written], [self.inputs[i] for i in written])
-        outputs = _fresh(self.outputs, [output.dtype for output in self.outputs])
-        for output, learns in zip(outputs, self.facts.learns, strict=True):
-            output.requires_grad_(learns)
-        backward = functools.partial(self._replay_backward, [tensor.dtype for tensor in inputs])
+        statistics = [inputs[i].data for i in self.facts.statistics]
+        self._copy_results(outputs + statistics, self.results)
+        backward = self._replay_backward  # each access makes a new bound method
         self.pending = weakref.ref(backward)
         return outputs, backward
 
-    def _replay_backward(self, dtypes: Sequence[torch.dtype], pulls: Sequence[Any]) -> list[Any]:
-        if not any(self.facts.learns):
-            return []
-        _copy(self.pulls, pulls)
+    def _replay_backward(self, pulls: Sequence[Any]) -> list[Any]:
+        self._copy_pulls(self.pulls, pulls)
         self.backward.replay()
-        return _fresh(self.grads, dtypes)
+        pairs = zip(self.grads, self.facts.dtypes, strict=True)
+        grads = [None if t is None else torch.empty_like(t, dtype=dtype) for t, dtype in pairs]
+        self._copy_grads(grads, self.grads)
+        return grads
 
 
 class Pool:

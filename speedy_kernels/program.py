@@ -62,7 +62,10 @@ class Program:
         if not stages:
             return self.trace.forward(*inputs)
         with torch.cuda.device_of(inputs[0]):  # Triton launches on the current device
-            return _Pass.apply(self, graph or self.fast, report, *inputs)
+            if any(self.facts.learns):
+                return _Pass.apply(self, graph or self.fast, report, *inputs)
+            with torch.no_grad():
+                return (graph or self.fast)(inputs)[0]
 
     @contextlib.contextmanager
     def _off_the_record(self) -> Iterator[None]:
@@ -97,10 +100,13 @@ class Program:
                 if self.facts.has_host_tensors:
                     raise ValueError("it reads a tensor or a random number on the CPU")
 
+    def _outcome(self, forward: Forward, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return check.outcome(forward, inputs, self.facts.learns, self.facts.statistics)
+
     def _take(self, function: Callable, inputs: Sequence[Tensor]) -> None:
         """Its first pass raises any error, and does the set-up that a capture would forbid."""
         fast = forward_of(self.modes.around(function))
-        check.outcome(fast, inputs)
+        self._outcome(fast, inputs)
         self.fast = fast
 
     def _compile(self, inputs: Sequence[Tensor]) -> None:
@@ -147,11 +153,12 @@ class Program:
         if self.modes.dtype and not self.switches.compile:  # Inductor has fixed the types
             for place in self.facts.operands:
                 held[place] = inputs[place].to(self.modes.dtype)
-        check.outcome(self.fast, held)  # a capture would forbid building a kernel for these types
-        expected = check.outcome(self.fast, inputs, self.facts.statistics)
+        self._outcome(self.fast, held)  # a capture would forbid building a kernel for these types
+        expected = self._outcome(self.fast, inputs)
         with pool.adding(self, self.fast, held, self.facts) as graph:
-            replayed = check.outcome(graph, inputs, self.facts.statistics)
-            check.require_close(replayed, expected, self.modes.dtype, "a replay")
+            check.require_close(
+                self._outcome(graph, inputs), expected, self.modes.dtype, "a replay"
+            )
 
 
 class _Pass(torch.autograd.Function):
@@ -163,12 +170,11 @@ class _Pass(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, fast: Forward, report: Report, *inputs: Tensor) -> Any:
         facts = program.facts
-        if any(facts.learns):
-            ctx.program, ctx.report = program, report
-            ctx.random_state = RandomState.of(facts.device) if facts.is_random else None
-            # Later passes may move BatchNorm's statistics, which autograd would take for a fault.
-            ctx.statistics = {i: inputs[i] for i in facts.statistics}
-            ctx.save_for_backward(*(t for i, t in enumerate(inputs) if i not in ctx.statistics))
+        ctx.program, ctx.report = program, report
+        ctx.random_state = RandomState.of(facts.device) if facts.is_random else None
+        # Later passes may move BatchNorm's statistics, which autograd would take for a fault.
+        ctx.statistics = {i: inputs[i] for i in facts.statistics}
+        ctx.save_for_backward(*[t for i, t in enumerate(inputs) if i not in ctx.statistics])
         outputs, ctx.fast_backward = fast(inputs)
         outputs = tuple(output.detach() for output in outputs)
         ctx.set_materialize_grads(False)  # a weight that gets no gradient must not get zeros

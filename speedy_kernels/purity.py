@@ -21,6 +21,7 @@ _EFFECTS = "register_hook", "retain_grad", "backward", "requires_grad_", "_get_d
 
 class Facts(NamedTuple):
     device: torch.device
+    dtypes: tuple[torch.dtype, ...]  # of the inputs
     statistics: tuple[int, ...]  # which inputs are BatchNorm's running ones; no output reads them
     operands: tuple[int, ...]  # which inputs only one product reads, and so autocast casts
     learns: tuple[bool, ...]  # whether each output has a gradient
@@ -112,4 +113,5 @@ def examine(trace: fx.GraphModule, inputs: Sequence[Tensor]) -> Facts:
         raise ValueError("a hook or a graph break lets its inner tensors out")
     learning = tuple(output.requires_grad for output in outputs)
     operands = tuple(_operands(trace.graph))
-    return Facts(device, statistics, operands, learning, is_random, len(devices) > 1)
+    dtypes = tuple(tensor.dtype for tensor in inputs)
+    return Facts(device, dtypes, statistics, operands, learning, is_random, len(devices) > 1)

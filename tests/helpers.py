@@ -46,6 +46,10 @@ def alone(data, recipe="speedy", **changes):
     return script, for_script(script, data, "cpu")[0], h
 
 
+def channels_last(tensor):
+    return tensor.ndim == 4 and tensor.stride(1) == 1
+
+
 def as_in(run, images):
     """Bytes, scaled as a callback's run has scaled its own."""
     mean, std = run.data.scale
@@ -76,6 +80,8 @@ def same_weights(a, b):
 
 
 class Watch(TorchDispatchMode):
+    """Under it, an accelerated net runs as written."""
+
     def __init__(self):
         super().__init__()
         self.calls = []

@@ -46,7 +46,7 @@ def test_the_users_own_settings_stand():
 
 
 def test_nothing_is_kept_on_a_machine_without_room():
-    small = "from speedy_cifar.speed import allocator; allocator.ram = lambda: 2**28"
+    small = "from speedy_cifar.runs import allocator; allocator.ram = lambda: 2**28"
     assert python("-c", small + IS_MEMORY_KEPT, env=UNTUNED).stdout.split() == ["False"] * 3
 
 

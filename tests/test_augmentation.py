@@ -1,4 +1,6 @@
+import copy
 import itertools
+from collections import namedtuple
 
 import numpy as np
 import pytest
@@ -13,10 +15,19 @@ from tests.helpers import FAST, SCRIPT, STILL, module_of
 pytestmark = pytest.mark.stock
 
 
-def loader_of(images, recipe="speedy", **changes):
+Batch = namedtuple("Batch", "ids images targets")
+
+
+def set_of(images, recipe, **changes):
     script, labels = module_of(recipe), torch.arange(len(images)) % 10
     h = script.hyp | STILL | {"batch_size": len(images), "epochs": 1} | changes
-    return script.batches(script.Data(images, labels, images, labels, 10), h)
+    return script.Data(images, labels, images, labels, 10), h
+
+
+def loader_of(images, recipe="speedy", **changes):
+    label_probs = [torch.zeros(len(images))] * (recipe == "fast")
+    batches = module_of(recipe).batches(*set_of(images, recipe, **changes), *label_probs)
+    return itertools.starmap(Batch, batches)
 
 
 def noise(count, height=12, width=12):
@@ -54,7 +65,7 @@ def test_an_epoch_shows_each_image_once_with_its_label(recipe):
     batches = list(loader_of(noise(103), recipe, batch_size=5))
     ids = torch.cat([batch.ids for batch in batches]).tolist()
     assert len(set(ids)) == 100 and ids != sorted(ids)
-    assert [(batch.step, batch.steps) for batch in batches] == [(n, 20) for n in range(20)]
+    assert len(batches) == 20
     assert all(batch.targets.argmax(1).equal(batch.ids % 10) for batch in batches)
 
 
@@ -86,14 +97,20 @@ def test_brightness_and_then_contrast(recipe):
     oracles.check_jitter(batch.images, images[batch.ids])
 
 
-def test_each_images_error_is_from_its_last_belief():
-    loader = loader_of(noise(50), "fast", batch_size=20)
-    batch, logits = next(iter(loader)), 3 * torch.randn(20, 10)
-    loader.grade(batch, logits)
-    torch.testing.assert_close(
-        loader.label_probs[batch.ids], logits.softmax(1)[range(20), batch.ids % 10]
-    )
-    assert loader.label_probs.count_nonzero() == 20
+def test_the_loop_notes_each_images_last_belief_for_its_batches(monkeypatch):
+    def batches(data, h, label_probs, real=FAST.batches):
+        shared.append(label_probs)
+        for batch in real(data, h, label_probs):
+            yield shared.append(batch) or batch
+
+    data, h = set_of(noise(50), "fast", batch_size=20, start_scale=1, precision="fp32")
+    net, shared = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(432, 10)), []
+    before = copy.deepcopy(net)
+    monkeypatch.setattr(FAST, "batches", batches)
+    next(FAST.train_steps(net, data, h))
+    label_probs, (ids, images, _) = shared
+    torch.testing.assert_close(label_probs[ids], before(images).softmax(1)[range(20), ids % 10])
+    assert label_probs.count_nonzero() == 20
 
 
 HARD = {"full_epochs": 2, "sample_share": 0.5, "label_smoothing": 0.1}
@@ -101,9 +118,9 @@ HARD = {"full_epochs": 2, "sample_share": 0.5, "label_smoothing": 0.1}
 
 def test_hard_examples_are_drawn_as_numpy_draws_without_replacement():
     error, rng = torch.tensor([0, 0, 0.05, 0.1, 0.3, 1]), np.random.default_rng(0)
-    loader, weights = loader_of(noise(6), "fast", **HARD), (error.double() + 0.02).numpy()
-    loader.label_probs = 0.91 * (1 - error)  # the smoothed label asks for 0.91
-    ours = torch.cat([loader.choose(epoch=2) for _ in range(4000)])
+    given, weights = set_of(noise(6), "fast", **HARD), (error.double() + 0.02).numpy()
+    label_probs = 0.91 * (1 - error)  # the smoothed label asks for 0.91
+    ours = torch.cat([FAST.choose(label_probs, 2, *given) for _ in range(4000)])
     theirs = [rng.choice(6, 3, replace=False, p=weights / weights.sum()) for _ in range(4000)]
     assert all(len(set(draw)) == 3 for draw in ours.tolist())
     assert np.abs(np.bincount(ours.flatten()) - np.bincount(np.ravel(theirs))).max() < 140
@@ -113,18 +130,15 @@ def test_hard_examples_are_drawn_as_numpy_draws_without_replacement():
 
 @pytest.mark.parametrize("hard, epoch, drawn", [(True, 2, 300), (False, 2, 150), (True, 1, 300)])
 def test_only_later_epochs_prefer_hard_examples(hard, epoch, drawn):
-    loader = loader_of(noise(1000), "fast", **HARD, hard_examples=hard)
-    loader.label_probs[300:] = 1
-    ids = loader.choose(epoch)
+    given = set_of(noise(1000), "fast", **HARD, hard_examples=hard)
+    ids = FAST.choose((torch.arange(1000) >= 300).float(), epoch, *given)
     assert ids.numel() == (500 if epoch == 2 else 1000)
     assert int((ids < 300).sum()) == pytest.approx(drawn, abs=25)
 
 
 def test_a_fraction_of_an_epoch_is_no_harder_than_a_whole_one(monkeypatch):
-    sizes, real = [], FAST.batches.choose
-    monkeypatch.setattr(
-        FAST.batches, "choose", lambda *a, **k: sizes.append(real(*a, **k)) or sizes[-1]
-    )
+    sizes, real = [], FAST.choose
+    monkeypatch.setattr(FAST, "choose", lambda *a, **k: sizes.append(real(*a, **k)) or sizes[-1])
     assert len(list(loader_of(noise(128), "fast", **HARD, batch_size=32, epochs=3.25))) == 13
     assert [plan.numel() for plan in sizes] == [128, 128, 64, 64]
 

@@ -150,7 +150,7 @@ def test_a_copy_is_interrupted_and_resumed(command, tiny_file, tmp_path):
         child.send_signal(signal.SIGINT)
         log += child.stdout.read()
     assert child.returncode == 130 and b"\r" not in log and b"Traceback" not in log
-    assert b"on cpu in fp32, with seed 0" in log and len(kept := seeds(tmp_path)) >= 2
+    assert b"with seed 0" in log and len(kept := seeds(tmp_path)) >= 2
     with (tmp_path / "results.jsonl").open("a") as file:
         file.write('{"format": 1, "seed": 2, "accur')
     assert command("--runs", len(kept) + 2, "--out", tmp_path, "--resume") == 0

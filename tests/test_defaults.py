@@ -1,21 +1,22 @@
 """The defaults that suit themselves to the data, and who is said to have set each."""
 
 import re
+import weakref
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageDraw, ImageFont
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import speedy_cifar as sc
-from lab.shared import cost
 from speedy_cifar.command import main
 from speedy_cifar.data.arrays import make_data
 from speedy_cifar.data.sets import Data
 from speedy_cifar.runs.plan import plan
 from speedy_cifar.scripts import script_for
 from tests.datasets import arrays
-from tests.helpers import FLAGS, one_line, stock, train, written
+from tests.helpers import FLAGS, one_line, stock, tensors, train, written
 
 
 def glyphs(characters, count=240):
@@ -110,6 +111,20 @@ def test_with_no_flags_a_small_set_of_mirrored_letters_is_learnt(recipe):
     assert sc.train(glyphs("bdpq", 400), recipe, width=16, verbose=False)[1]["accuracy"] > 0.9
 
 
+class Largest(TorchDispatchMode):
+    """The most bytes that were alive at once, in the results of operations."""
+
+    def __init__(self):
+        super().__init__()
+        self.bytes, self.alive = 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        out = func(*args, **(kwargs or {}))
+        self.alive.update(tensor.untyped_storage() for tensor in tensors(out))
+        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self.alive))
+        return out
+
+
 def test_with_many_classes_a_run_needs_room_for_its_logits_and_load_does_not(
     tmp_path, patch, capsys
 ):
@@ -121,6 +136,6 @@ def test_with_many_classes_a_run_needs_room_for_its_logits_and_load_does_not(
     patch("ram", lambda: 4000 * 10_000 * 4)  # the bytes of one table of images by classes
     assert main(training) == 2
     one_line(capsys, "4,000 images in 10,000 classes")
-    with cost.Meter() as meter:
+    with Largest() as largest:
         assert main([*data, "--load", saved]) == 0
-    assert meter.peak < 4000 * 10_000 * 4
+    assert 0 < largest.bytes < 4000 * 10_000 * 4

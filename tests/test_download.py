@@ -91,7 +91,7 @@ def test_a_copy_in_a_usual_place_is_found(server, load, place):
 def test_the_script_unpickles_only_the_official_files(server):
     folder = Path("10", CIFAR10.base_folder)
     (folder / "data_batch_2").write_bytes(b"cos\nmkdir\n(S'sprung'\ntR.")
-    with pytest.raises(ValueError, match="data_batch_2 is missing, cut short or damaged"):
+    with pytest.raises(ValueError, match="data_batch_2 is missing or not the official"):
         SCRIPT.load_cifar10(folder)
     assert not Path("sprung").exists()
 
@@ -107,12 +107,11 @@ def test_cifar100_is_downloaded_or_found_unless_a_path_has_that_name(server):
     assert len(sc.load_data("cifar100").classes) == 10
 
 
-@either_loader
-def test_three_that_start_at_once_each_get_the_set(server, load, monkeypatch):
+def test_three_workers_that_start_at_once_each_get_the_set(server, monkeypatch):
     together, unpack = threading.Barrier(3, timeout=60), utils.extract_archive
     monkeypatch.setattr(utils, "extract_archive", lambda *a: (unpack(*a), together.wait()))
     with ThreadPoolExecutor(3) as pool:
-        assert list(pool.map(lambda _: len(load().train_labels), range(3))) == [25] * 3
+        assert list(pool.map(lambda _: len(sc.load_data().train_labels), range(3))) == [25] * 3
     assert [path.name for path in SCRIPT.CACHE.iterdir()] == [CIFAR10.base_folder]
 
 
@@ -132,6 +131,27 @@ def test_a_stalled_and_then_interrupted_download_does_not_hold_up_another(
     with pytest.raises(KeyboardInterrupt):
         load()
     assert counts == [len(load().train_labels)] == [25]
+
+
+@either_loader
+@pytest.mark.parametrize("name", ["data_batch_1", "test_batch", "batches.meta"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda file: file.write_bytes(b"half")])
+def test_a_cache_that_was_left_half_unpacked_is_mended(server, load, name, damage):
+    SCRIPT.load_cifar10()
+    damage(SCRIPT.CACHE / CIFAR10.base_folder / name)
+    assert len(load().train_labels) == 25
+
+
+@either_loader
+def test_a_cache_with_half_an_archive_is_mended(server, load):
+    SCRIPT.CACHE.mkdir(parents=True)
+    (SCRIPT.CACHE / CIFAR10.filename).write_bytes(b"half")
+    assert len(load().train_labels) == 25
+
+
+def test_the_official_files_are_read_from_a_folder_of_any_name(server):
+    folder = Path("10", CIFAR10.base_folder).rename("mine")
+    assert len(SCRIPT.load_cifar10(folder).train_labels) == 25 and not server.asked
 
 
 def test_a_download_cannot_be_found_until_it_is_unpacked(server, monkeypatch):

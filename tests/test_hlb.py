@@ -48,16 +48,18 @@ def test_every_step_and_the_tta_are_the_oracles(monkeypatch, in_fp64):
     oracle.train(theirs, images, labels)
     assert len(steps) == 605
 
-    def loader():
-        for batch, (before, x, targets) in zip(SCRIPT.batches(data, h), steps, strict=True):
+    def loader(data, h, real=SCRIPT.batches):
+        for (ids, _, own_targets), (before, x, targets) in zip(real(data, h), steps, strict=True):
             torch.testing.assert_close(state(ours), before, atol=1e-8, rtol=1e-8)
-            is_mixed = [bool((each.amax(1) < 1).any()) for each in (batch.targets, targets)]
+            # So narrow a net is chaotic: left alone, a last bit grows to 1e-4 within 100 steps.
+            torch._foreach_copy_(list(ours.state_dict().values()), before)
+            is_mixed = [bool((each.amax(1) < 1).any()) for each in (own_targets, targets)]
             mixed.append(is_mixed)
-            yield batch._replace(images=x, targets=targets)
+            yield ids, x, targets
 
     mixed = []
-    pieces = SCRIPT.make_optimizers(ours, h), SCRIPT.make_criterion(h), loader()
-    list(SCRIPT.train_steps(ours, *pieces, h))
+    monkeypatch.setattr(SCRIPT, "batches", loader)
+    list(SCRIPT.train_steps(ours, data, h))
     torch.testing.assert_close(state(ours), state(theirs), atol=1e-8, rtol=1e-8)
     torch.testing.assert_close(SCRIPT.predict(ours, images, h), oracle.predict(theirs, images))
     assert [side.index(True) for side in zip(*mixed, strict=True)] == [384, 384]

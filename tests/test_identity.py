@@ -95,11 +95,13 @@ def test_a_file_that_is_saved_just_after_the_start_is_not_what_ran(tiny_file, tm
 
 
 @pytest.mark.slow
-def test_an_edit_of_the_packages_training_code_is_other_code(tmp_path):
-    shutil.copytree(ROOT / "speedy_cifar", tmp_path / "speedy_cifar")
+@pytest.mark.parametrize("edited", ["speedy_cifar/runs/train.py", "speedy_kernels/block.py"])
+def test_an_edit_of_the_packages_training_code_is_other_code(tmp_path, edited):
+    for package in ("speedy_cifar", "speedy_kernels"):
+        shutil.copytree(ROOT / package, tmp_path / package)
     shutil.copy(ROOT / "main.py", tmp_path)
     code = "from speedy_cifar.scripts import script_of; print(script_of().source_hash)"
     assert python("-c", code, cwd=tmp_path).stdout.strip() == script_of().source_hash
-    with (tmp_path / "speedy_cifar/runs/train.py").open("a") as file:
+    with (tmp_path / edited).open("a") as file:
         file.write("EDITED = True\n")
     assert python("-c", code, cwd=tmp_path, check=True).stdout.strip() != script_of().source_hash

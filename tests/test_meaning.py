@@ -110,6 +110,7 @@ def test_a_mistaken_piece_is_refused_with_the_way_out(tiny, options, words):
 )
 def test_a_small_test_set_cannot_show_that_nothing_was_learnt(count, accuracy, words):
     record = {"accuracy": accuracy, "test_loss": 1, "split": "test", "own": ["make_optimizer"]}
+    record["hyp"] = {}
     record |= {"steps": 100, "classes": list("abc")}
     assert words in failure(torch.arange(count) % 3, record)[1]
 

@@ -5,7 +5,7 @@ import torch
 import speedy_cifar as sc
 from speedy_cifar.scripts import script_of
 from tests import oracles
-from tests.helpers import SCRIPT, alone, module_of, steps_of, train, written
+from tests.helpers import SCRIPT, alone, module_of, train, written
 
 
 def test_whitening_whitens_the_whole_set(demo, recipe):
@@ -67,7 +67,7 @@ def test_p_norm_acts_on_the_weights_that_each_step_uses(tiny):
             norms.append(weight.detach().abs().pow(p).flatten(1).sum(1))
 
     net.register_forward_pre_hook(look)
-    list(steps_of(script, data, h, net))
+    list(script.train_steps(net, data, h))
     assert len(norms) == 8 and (torch.cat(norms) - 1).abs().max() < 1e-5
 
 

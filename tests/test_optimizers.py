@@ -19,12 +19,11 @@ def schedule(monkeypatch, recipe="speedy", **changes):
     data = script.Data(images, torch.arange(len(images)) % 2, images, None, 2)
     h = script.hyp | {"batch_size": 6, "width": 2, "precision": "fp32"} | changes
     optimizers = script.make_optimizers(net := script.make_net(data, h), h)
+    monkeypatch.setattr(script, "make_optimizers", lambda *_: optimizers)
     rates, shapes, blends = [], [], {}
     monkeypatch.setattr(script, "lookahead", lambda *given: blends.update({len(shapes): given[2]}))
     net.register_forward_pre_hook(lambda _, x: shapes.append((len(x[0]), x[0].shape[2])))
-    for _ in script.train_steps(
-        net, optimizers, script.make_criterion(h), script.batches(data, h), h
-    ):
+    for _ in script.train_steps(net, data, h):
         group = optimizers[0].param_groups[0]
         rates.append(group["lr"] / group["peak_lr"])
     return rates, shapes, blends
@@ -69,54 +68,62 @@ def test_every_parameter_is_trained_and_only_batchnorms_biases_at_their_rate(rec
 
 
 @pytest.mark.parametrize("loss_scale", [1, 4096])
-def test_an_optimizer_sees_the_gradients_of_the_mean_loss(tiny, recipe, loss_scale):
+def test_an_optimizer_sees_the_gradients_of_the_mean_loss(tiny, recipe, loss_scale, monkeypatch):
     script, data, h = alone(tiny, recipe, loss_scale=loss_scale, start_scale=1)
-    net, loader = nn.Sequential(nn.Flatten(), nn.Linear(3072, 10)), script.batches(data, h)
+    net = nn.Sequential(nn.Flatten(), nn.Linear(3072, 10))
     criterion, seen = script.make_criterion(h), []
-    next(script.train_steps(net, [], lambda *a: seen.append(a) or criterion(*a), loader, h))
+    watched = lambda *given: seen.append(given) or criterion(*given)  # noqa: E731
+    monkeypatch.setattr(script, "make_criterion", lambda h: watched)
+    next(script.train_steps(net, data, h))
     logits, targets = seen[0]
     smoothed = targets.lerp(torch.tensor(0.1), h["label_smoothing"])
     torch.testing.assert_close(net[1].bias.grad, (logits.softmax(1) - smoothed).mean(0))
 
 
-def test_muon_orthogonalises_nesterovs_update():
-    shapes = [(8, 4, 3, 3), (8, 8, 3, 3), (6, 4, 3, 3)]
+def muon_of(weights, **changes):
+    h = {"muon_lr": 0.2, "muon_momentum": 0.655, "muon_weight_decay": 0.01, "precision": "fp32"}
+    return FAST.Muon(weights, FAST.hyp | h | changes)
+
+
+def test_muon_orthogonalises_nesterovs_update_in_each_group():
+    shapes, rates = [(8, 4, 3, 3), (8, 8, 3, 3), (8, 4, 3, 3), (6, 4, 3, 3)], [0.2, 0.2, 0.2, 0.1]
     weights = [torch.randn(s).contiguous(memory_format=torch.channels_last) for s in shapes]
-    plain, velocity = [w.clone() for w in weights], [0, 0, 0]
-    muon = FAST.Muon(weights, torch.float32, lr=0.2, momentum=0.655, weight_decay=0.01)
+    plain, velocity = [w.clone() for w in weights], [0] * 4
+    groups = [{"params": weights[:3]}, {"params": weights[3:], "lr": 0.1}]
+    muon = muon_of(groups, muon_rescale=False)
     for _ in range(3):
         for i, weight in enumerate(weights):
             weight.grad = 100 * torch.randn_like(weight)
             velocity[i] = 0.655 * velocity[i] + weight.grad
             update = oracles.newton_schulz((weight.grad + 0.655 * velocity[i]).flatten(1))
-            plain[i] = (plain[i] - 0.2 * update.view(shapes[i])) * (1 - 0.2 * 0.01)
+            plain[i] = (plain[i] - rates[i] * update.view(shapes[i])) * (1 - rates[i] * 0.01)
         muon.step()
     torch.testing.assert_close(weights, plain, atol=1e-4, rtol=1e-4)
 
 
 def test_muon_goes_on_from_its_state_dict():
-    rates = {"lr": 0.2, "momentum": 0.655, "weight_decay": 0.01}
     weight, grads = torch.randn(8, 4, 3, 3), torch.randn(2, 8, 4, 3, 3)
-    muon = FAST.Muon([weight], torch.float32, **rates)
+    muon = muon_of([weight])
     weight.grad = grads[0]
     muon.step()
-    resumed = FAST.Muon([its_copy := weight.clone()], torch.float32, **rates)
+    resumed = muon_of([its_copy := weight.clone()])
     resumed.load_state_dict(copy.deepcopy(muon.state_dict()))
     weight.grad = its_copy.grad = grads[1]
-    muon.step()
+    muon.step()  # this one rescales
     resumed.step()
     assert its_copy.equal(weight)
 
 
-def test_muon_rescales_often_and_then_rarely():
-    weight, when = torch.randn(16, 4, 3, 3), []
-    muon = FAST.Muon([weight], torch.float32, lr=0.2, momentum=0.6, weight_decay=0)
+def test_muon_rescales_often_and_then_rarely_and_only_what_has_a_gradient():
+    weight, frozen, when = torch.randn(16, 4, 3, 3), torch.ones(16, 4, 3, 3), []
+    weight.grad = torch.ones_like(weight)
+    muon = muon_of([weight, frozen], muon_lr=0)
     for step in range(284):
         weight.mul_(1.1)
-        muon.rescale(step)
+        muon.step()
         when += [step] * bool(abs(weight.norm() - 4) < 1e-4)
     gaps = np.diff(when)
-    assert gaps[0] == 2 and gaps[-1] >= 16 and (np.diff(gaps) >= 0).all()
+    assert gaps[0] == 2 and gaps[-1] >= 16 and (np.diff(gaps) >= 0).all() and (frozen == 1).all()
 
 
 def test_lookahead_overwrites_weights_and_statistics_in_place():

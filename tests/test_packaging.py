@@ -16,9 +16,8 @@ from tests.helpers import FLAGS, ROOT, python, source_of, written
 def clone(tmp_path):
     """A git repository of the project's present files."""
     clone = tmp_path / "clone"
-    shutil.copytree(
-        ROOT / "speedy_cifar", clone / "speedy_cifar", ignore=lambda *_: ["__pycache__"]
-    )
+    for package in ("speedy_cifar", "speedy_kernels"):
+        shutil.copytree(ROOT / package, clone / package, ignore=lambda *_: ["__pycache__"])
     for name in ("main.py", "fast.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, clone)
     git = "git init -q && git add . && git -c user.name=test -c user.email= commit -qm copy"
@@ -65,7 +64,7 @@ def test_the_main_job_runs_however_it_was_installed(clone, elsewhere, like_cifar
         python("-m", "hatchling", "build", "-t", "wheel", cwd=clone, check=True)
         (wheel,) = clone.glob("dist/*.whl")
         tops = {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()}
-        assert tops == {"speedy_cifar"}
+        assert tops == {"speedy_cifar", "speedy_kernels"}
         install(elsewhere, wheel)
     elif source != "clone":
         install(elsewhere, *["-e", clone] if source == "editable" else [f"git+{clone.as_uri()}"])
@@ -84,6 +83,12 @@ def test_after_an_edit_of_its_clone_an_installed_copy_is_refused(clone, elsewher
     edit(clone)
     done = elsewhere("speedy-cifar", "--data", tiny_file, *FLAGS)
     assert done.returncode == 2 and "pip install -e ." in done.stderr and not done.stdout
+
+
+@pytest.mark.slow
+def test_speedy_kernels_needs_neither_the_workbench_nor_triton():
+    code = "import sys; sys.modules.update(speedy_cifar=None, triton=None); import speedy_kernels"
+    python("-c", code, check=True)
 
 
 def test_the_lists_of_requirements_agree(recipe):

@@ -1,20 +1,18 @@
-"""lab/bench.py --peers."""
+"""lab/bench.py --peers, and lab/peer.py."""
 
 import airbench
 import pytest
 import torch
 
-import speedy_cifar as sc
-from lab import bench, gpu
-from lab.shared import cost, peers, race, timing
+from lab import bench
+from lab.shared import peers, race, timing
 from speedy_cifar.command import exit_status
 from speedy_cifar.data.sets import Data
 from speedy_cifar.runs.records import read_results
-from speedy_cifar.scripts import script_for
-from tests.helpers import one_line
+from tests.helpers import one_line, python
 
 SMALL = "--peers --device cpu --precision fp32 --recipes fast --set width=8".split()
-PEERS = ["Fulcrum, the record", "airbench94_muon", "airbench94", "airbench95"]
+PEERS = ["airbench94", "airbench95"]
 
 
 @pytest.fixture
@@ -28,11 +26,11 @@ def few(tiny, patch):
 def test_every_system_is_timed_and_its_ratios_are_printed_and_stored(
     few, tmp_path, monkeypatch, capsys
 ):
-    def known_times(runs, rounds, settle, real=timing.time_steps):
-        assert all(seconds > 0 for (seconds,) in real(runs, 1, settle).values())
+    def known_times(runs, rounds, real=timing.time_runs):
+        assert all(seconds > 0 for (seconds,) in real(runs, 1).values())
         return {name: [2.0, 1.0, 2.0] if name == "fast" else [3.0, 4.0, 5.0] for name in runs}
 
-    monkeypatch.setattr(timing, "time_steps", known_times)
+    monkeypatch.setattr(timing, "time_runs", known_times)
     (tmp_path / "peers.jsonl").write_text('{"format": 1, "an": "earlier line"}\n')
     bench.bench([*SMALL, "--out", str(tmp_path)])
     said = " ".join(capsys.readouterr().out.split())
@@ -44,9 +42,9 @@ def test_every_system_is_timed_and_its_ratios_are_printed_and_stored(
         assert f"{name} {line['steps'][name]} 4.00 2.50x (1.50 to 4.00)" in said
 
 
-def test_without_airbench_the_others_are_still_timed(few, monkeypatch, capsys):
+def test_without_airbench_it_says_what_to_install(few, monkeypatch, capsys):
     monkeypatch.setattr(race.importlib.util, "find_spec", lambda name: None)
-    assert list(race._peers(timing.on_device(few, "cpu"), "fp32")) == PEERS[:2]
+    assert not race._peers(timing.on_device(few, "cpu"), "fp32")
     assert "pip install airbench" in capsys.readouterr().err
 
 
@@ -54,38 +52,25 @@ def test_without_airbench_the_others_are_still_timed(few, monkeypatch, capsys):
 def test_airbench_has_its_own_net_and_schedule(few, name, steps):
     images = torch.zeros(1, 3, 32, 32).expand(50_000, -1, -1, -1)
     data = timing.on_device(few, "cpu")._replace(train_images=images)
-    run = peers.airbench_stepper(
-        name, data._replace(train_labels=torch.zeros(50_000).long()), "fp32"
-    )
+    run = peers.airbench_training(name, data, "fp32")
     assert type(run.net.rest[1]) is getattr(airbench, f"lib_airbench{name}").ConvGroup
-    assert [len(phase) for phase in run.phases.values()] == [3 * 48, steps - 3 * 48]
-    for step, learns in ((143, True), (144, False)):
-        batch = run.batches[step]
-        run.asked.append(
-            batch._replace(ids=batch.ids[:2], images=batch.images[:2], targets=batch.targets[:2])
-        )
-        next(run._steps)
-        assert (run.net.whiten.bias.grad is not None) == learns
+    assert (run.steps, run.h["stem_bias_steps"]) == (steps, 3 * 48)
 
 
-@pytest.mark.parametrize(
-    "name, steps, pflop", [("Fulcrum, the record", 284, 0.22), ("airbench94_muon", 200, 0.29)]
-)
-@pytest.mark.stock
-def test_the_others_do_their_published_work(name, steps, pflop):
-    counted = cost.count(script_for("fast")[1], sc.settings("fast", **peers.IN_OUR_SETTINGS[name]))
-    assert counted["steps"] == steps
-    assert counted["flops"] / 1e15 == pytest.approx(pflop, abs=0.015)
+PEER = """import torch
+for run in range(200):
+    of_airbench, of_hlb = torch.load("cifar10/test.pt"), torch.load("data.pt")["eval"]
+    print(len(of_airbench["images"]), of_hlb["images"].device)
+"""
 
 
-def test_the_gpu_command_races_every_recipe(few, tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu._Job, "data", lambda job: few)
-    monkeypatch.setattr(timing, "time_steps", lambda runs, *_, **__: dict.fromkeys(runs, [1.0]))
-    args = gpu._parse(["--device", "cpu", "--set", "width=8", "--out", str(tmp_path)])
-    (part,) = (part for part in gpu._parts(args.recipes, 1) if part.name == "peers")
-    part.work(gpu._Job(part.name, args, tmp_path, 0))
-    (line,) = read_results(tmp_path / "figures.jsonl")
-    assert line["part"] == "peers" and list(line["steps"]) == ["fast", "speedy", "95", *PEERS]
+@pytest.mark.slow
+def test_a_peers_own_script_runs_with_our_data(like_cifar, tmp_path, simulator):
+    (script := tmp_path / "theirs.py").write_text(PEER)
+    done = python(
+        "lab/simulate.py", "clock", "lab/peer.py", script, "--data", like_cifar, "--runs", 2
+    )
+    assert done.stdout == "60 cuda:0\n" * 2, done.stderr
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ from speedy_cifar.runs.records import read_results
 from tests.helpers import ROOT, train
 from tests.release import pin
 
-RELEASES = "1e4843c", "bdd57f2", "c4ff676", "c72acd6"
+RELEASES = "1e4843c", "bdd57f2", "c4ff676", "c72acd6", "7f58191"
 
 
 def folder_of(release):
@@ -93,7 +93,7 @@ def test_a_checkpoint_is_fine_tuned(stored, release, recipe):
 
 
 @pytest.mark.parametrize("recipe", ["speedy", "fast"])
-@pytest.mark.parametrize("release", RELEASES[3:])
+@pytest.mark.parametrize("release", ["c72acd6"])
 @pytest.mark.stock
 def test_fine_tuning_converts_the_old_units(stored, release, recipe):
     old = RECORDS[release, recipe]["hyp"]
@@ -107,6 +107,7 @@ def test_fine_tuning_converts_the_old_units(stored, release, recipe):
     assert h.keys() == sc.settings(recipe).keys()
 
 
+@pytest.mark.parametrize("release", RELEASES[:4])
 @pytest.mark.parametrize("mix", json.loads((folder_of(RELEASES[0]) / "mixes.logits").read_text()))
 @pytest.mark.stock
 def test_a_checkpoint_of_any_mix_of_flags_gives_its_logits_and_is_fine_tuned(stored, mix):

@@ -3,6 +3,7 @@
 import ast
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
@@ -20,7 +21,6 @@ from tests.helpers import (
     module_of,
     one_line,
     python,
-    same_weights,
     source_of,
     written,
 )
@@ -32,20 +32,21 @@ SMALL_FLAGS = "--width 8 --batch-size 30 --epochs 2".split()
 def command(like_cifar, monkeypatch, recipe):
     """`python main.py` or `python fast.py`, in this process. It returns the exit status."""
 
-    def command(*words, alone=False):
-        argv, script = ["main.py", "--data", like_cifar, *SMALL_FLAGS, *words], module_of(recipe)
+    def command(*words, alone=False, file=None):
+        file = file or module_of(recipe).__file__
         with monkeypatch.context() as patch:
+            argv = file, "--data", like_cifar, *SMALL_FLAGS, *words
             patch.setattr(sys, "argv", [*map(str, argv)])
-            patch.setattr(script, "DEVICE", torch.device("cpu"))
-            patch.setattr(script, "hyp", dict(script.hyp))
-            if alone:
-                patch.setitem(sys.modules, "speedy_cifar.command", None)
+            patch.setattr(torch.accelerator, "current_accelerator", lambda **_: None)
+            for package in ("speedy_cifar", "speedy_kernels") if alone else ():
+                patch.setitem(sys.modules, package, None)
             try:
-                return script.main() or 0
+                runpy.run_path(str(file), run_name="__main__")
             except SystemExit as done:
                 if isinstance(done.code, str):  # as Python does
                     print(done.code, file=sys.stderr)
                 return 1 if isinstance(done.code, str) else done.code
+            return 0
 
     return command
 
@@ -64,9 +65,14 @@ def test_the_scripts_repeat_their_shared_parts_exactly():
         return {n.name: ast.get_source_segment(source, n) for n in nodes if hasattr(n, "name")}
 
     ours, theirs = definitions("speedy"), definitions("fast")
-    for name in "Data whitening crop cutmix shrink schedule logits_of lookahead accuracy".split():
-        assert ours[name] == theirs[name]
-    tails = {source_of(recipe).partition("\ndef precision(")[2] for recipe in ("speedy", "fast")}
+    shared = """Data whitening crop cutmix jitter shrink schedule precision accelerated logits_of
+        make_criterion backward lookahead mean_over_views"""
+    for name in shared.split():
+        assert ours[name] == theirs[name], name
+    tails = set()
+    for recipe in ("speedy", "fast"):
+        tail = source_of(recipe).partition("\ndef accuracy(")[2]
+        tails.add(tail.replace(definitions(recipe)["check_settings"], ""))
     assert len(tails) == 1 and "def main(" in tails.pop()
 
 
@@ -108,15 +114,33 @@ def test_alone_what_needs_the_package_says_so(command, capsys, words):
 @pytest.mark.parametrize(
     "words, cause",
     [
-        ("--lr 1e9 --weight-decay 1e9", "loss became"),
-        ("--logit-scale 1e6 --lr 1e-9 --bias-lr 1e-9", "blew up"),
-        ("--width 1000000", "out of memory"),
-        ("--widen-third 100000", "out of memory"),
+        ("--lr 1e9 --weight-decay 1e9", "blew up"),
+        ("--lr 1e9 --weight-decay 1e9 --eval-every 0", "--bias-lr"),
     ],
 )
 def test_alone_a_failed_run_is_one_line(command, capsys, words, cause):
     assert command(*words.split(), alone=True) == 1
     assert one_line(capsys, cause).count("\n") == 1
+
+
+@pytest.mark.parametrize("more", [[], ["--device", "cpu"]])
+@pytest.mark.parametrize("recipe", ["fast"])
+def test_the_advice_after_a_blow_up_names_muons_rate(command, capsys, more):
+    assert command("--muon-lr", "1e9", "--no-muon-rescale", *more) == 1
+    one_line(capsys, "--muon-lr")
+
+
+def test_logits_that_are_not_finite_fail_the_run(command, recipe, tmp_path, capsys):
+    more = "plain = predict\npredict = lambda *given: plain(*given) / 0"
+    assert command(file=written(tmp_path / "mine.py", more=more, recipe=recipe)) == 1
+    one_line(capsys, "blew up")
+
+
+@pytest.mark.parametrize("more", [[], ["--device", "cpu"]])
+@pytest.mark.parametrize("recipe", ["fast"])
+def test_two_shortcuts_are_refused(command, capsys, more):
+    assert command("--third-conv", "--residual", *more) == 2
+    one_line(capsys, "residual must be off with third_conv")
 
 
 @pytest.mark.parametrize("more", [[], ["--device", "cpu"]])
@@ -146,16 +170,14 @@ OWN_KEYS = [
 
 
 @pytest.mark.parametrize("more", [[], ["--device", "cpu"]])
-def test_a_key_of_any_kind_and_name_reaches_the_run(command, recipe, monkeypatch, more):
-    script, seen = module_of(recipe), []
-    words = []
-    for key, default, text, _ in OWN_KEYS:
-        monkeypatch.setitem(script.hyp, key, default)
-        words += [f"{flag(key)}={text}"] if text else [flag(key)]
-    real = script.make_criterion
-    monkeypatch.setattr(script, "make_criterion", lambda h: seen.append(h) or real(h))
-    assert command(*words, "--epochs", 0.2, *more) == 0
-    assert [seen[0][key] for key, *_ in OWN_KEYS] == [value for *_, value in OWN_KEYS]
+def test_a_key_of_any_kind_and_name_reaches_the_run(command, recipe, tmp_path, capsys, more):
+    code = f"""hyp |= { ({key: default for key, default, *_ in OWN_KEYS}) }
+plain = make_criterion
+make_criterion = lambda h: print([h[key] for key in {[key for key, *_ in OWN_KEYS]}]) or plain(h)"""
+    words = [f"{flag(key)}={text}" if text else flag(key) for key, _, text, _ in OWN_KEYS]
+    file = written(tmp_path / "mine.py", more=code, recipe=recipe)
+    assert command(*words, "--epochs", 0.2, *more, file=file) == 0
+    assert str([value for *_, value in OWN_KEYS]) in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("cut", [None, 3073 * 9999])
@@ -164,28 +186,30 @@ def test_it_reads_the_real_set_and_sees_a_cut_between_two_images(cifar, tmp_path
     for file in Path(os.environ["CIFAR10_DIR"]).glob("*.bin"):
         (tmp_path / file.name).write_bytes(file.read_bytes()[: cut if "_4" in file.name else None])
     if cut:
-        with pytest.raises(ValueError, match="data_batch_4.bin is missing, cut short"):
+        with pytest.raises(ValueError, match="data_batch_4.bin is cut short"):
             SCRIPT.load_cifar10(tmp_path)
     else:  # the package has taken it to bytes, and back
         again = for_script(SCRIPT, cifar, SCRIPT.DEVICE)[0]
         assert all(map(torch.equal, SCRIPT.load_cifar10(tmp_path)[:4], again))
 
 
-def test_a_seed_trains_the_same_net_alone_and_with_out(command, recipe, tmp_path, monkeypatch):
-    """At a size that Winograd's convolutions would take, so that they are turned off by hand."""
-    script, nets = module_of(recipe), []
-    real = script.make_net
-    monkeypatch.setattr(script, "make_net", lambda *given: nets.append(real(*given)) or nets[-1])
-    run = "--width 16 --batch-size 64 --epochs 1 --precision fp32 --tta 1 --mirror --seed".split()
+def test_out_changes_no_weight_and_a_lone_copy_differs_only_by_winograd(command, recipe, tmp_path):
+    def net(*words, **how):
+        assert command(*run.split(), *words, file=file, **how) == 0
+        return torch.load(tmp_path / "weights.pt")
+
+    more = f"""plain = predict
+def predict(net, *rest):
+    torch.save(net.state_dict(), {str(tmp_path / "weights.pt")!r})
+    return plain(net, *rest)"""
+    file = written(tmp_path / "mine.py", more=more, recipe=recipe)
+    run = "--width 16 --batch-size 64 --epochs 1 --start-scale 1 --precision fp32 --tta 1 --mirror"
     package = "--out", tmp_path, "--device", "cpu"
-    assert command(*run, 3, alone=True) == command(*run, 3) == command(*run, 4) == 0
-    assert command(*run, 3, *package, "--no-winograd") == command(*run, 3, *package) == 0
-    alone, beside_the_package, other_seed, with_out, with_winograd = nets
-    same_weights(alone, beside_the_package)
-    same_weights(alone, with_out)
-    assert not alone.head.weight.equal(with_winograd.head.weight)
-    gaps = [(net.head.weight - alone.head.weight).norm() for net in (with_winograd, other_seed)]
-    assert gaps[0] < gaps[1] / 10
+    typed, alone, other_seed = net(), net(alone=True), net("--seed", 4, alone=True)
+    torch.testing.assert_close(net(*package), typed, atol=0, rtol=0)
+    torch.testing.assert_close(net(*package, "--no-winograd"), alone, atol=0, rtol=0)
+    gaps = [(each["head.weight"] - alone["head.weight"]).norm() for each in (typed, other_seed)]
+    assert 0 < gaps[0] < gaps[1] / 10
 
 
 def test_a_seed_also_seeds_numpy_and_random(like_cifar, tmp_path, recipe):
@@ -200,11 +224,12 @@ def test_a_seed_also_seeds_numpy_and_random(like_cifar, tmp_path, recipe):
 def test_copied_alone_it_learns_and_gives_the_mean(like_cifar, recipe, tmp_path):
     (tmp_path / "mine.py").write_text(source_of(recipe))
     (tmp_path / "speedy_cifar.py").write_text("raise SystemExit('it imported the package')")
+    (tmp_path / "speedy_kernels.py").write_text("raise ModuleNotFoundError")
     rates = "--lr", 0.3, "--bias-lr", 10
     words = "--data", like_cifar, *SMALL_FLAGS, "--epochs", 9, *rates, "--runs", 2
     done = python("mine.py", *words, cwd=tmp_path)
     assert done.returncode == 0 and not done.stderr, done.stderr
-    assert float(re.search(r"2 runs: mean ([\d.]+)%", done.stdout)[1]) > 50
+    assert float(re.search(r"Mean (\S+)% \(std \S+\), \S+ s \(std \S+\)\n$", done.stdout)[1]) > 50
 
 
 @pytest.mark.slow
@@ -229,6 +254,8 @@ def test_in_a_notebook_a_paste_starts_nothing_and_later_cells_take_effect(
 ):
     go = "run = speedrun(data, width=8, batch_size=30, epochs=1)\n"
     again = f"%run -i {ROOT / 'main.py'} --data {like_cifar} {' '.join(FLAGS)} --out . --resume"
+    more = "make_criterion = lambda h: lambda logits, targets: 0 * logits.sum(1) + knob"
+    uses_a_cell = written(tmp_path / "mine.py", more=more, recipe=recipe)
     cells = [
         "import torch; state = torch.get_rng_state()",
         source_of(recipe),
@@ -248,8 +275,11 @@ def test_in_a_notebook_a_paste_starts_nothing_and_later_cells_take_effect(
         "print('SEEN', type(net).__name__, record['recipe'], len(data.train_labels))",
         again,
         again,
+        "knob = 7",
+        f"%run -i {uses_a_cell} --data {like_cifar} {' '.join(FLAGS)} --no-graphs",
+        "assert record['history'][0]['train_loss'] == 7",
     ]
     done = python("-c", NOTEBOOK.format(cells=cells), cwd=tmp_path)
     assert done.returncode == 0 and done.stdout.startswith("pasted\n"), done.stdout + done.stderr
-    assert done.stdout.count(" 7.0000 ") == 2 and "SEEN SpeedyResNet fast 300" in done.stdout
+    assert done.stdout.count(" 7.0000 ") == 4 and "SEEN SpeedyResNet fast 300" in done.stdout
     assert len(read_results(tmp_path / "results.jsonl")) == 3  # a notebook's run is never reused

@@ -13,8 +13,7 @@ import sqlalchemy as sql
 
 import speedy_cifar as sc
 from lab import report, sweep
-from lab.shared import cost, seconds
-from lab.shared.stepper import Sizes
+from lab.shared import seconds, simulated
 from lab.shared.store import RUNS, Store
 from speedy_cifar.command import exit_status
 from speedy_cifar.presets import RECIPES
@@ -249,21 +248,25 @@ def test_a_search_climbs_past_divergence_and_reruns_its_finalists(ask, pretend, 
         assert not set(answer["winner"]["seeds"]) & set(answer["finalists"][0]["seeds"])
 
 
-def test_a_front_of_seconds_is_estimated_on_a_cpu(ask, trained, capsys):
+def test_with_no_simulator_a_front_of_seconds_is_of_flops(ask, trained, capsys, monkeypatch):
+    monkeypatch.setattr(seconds.build, "obstacle", lambda: "the simulated GPU needs Linux")
     question = "search --space epochs=1,3 --trials 2 --finalists 1 --front"
-    for seed, trial in enumerate(ask(question)["trials"]):
-        made = {(run["seed"], run["hyp"]["epochs"]): run["flops"] for run in trained}
-        assert trial["values"][1] == made[seed, trial["settings"]["epochs"]]
-    capsys.readouterr()
-    answer = ask(f"{question} seconds")
-    assert "estimated A100 seconds" in capsys.readouterr().out
+    for words in (question, f"{question} seconds"):
+        for seed, trial in enumerate(ask(words)["trials"]):
+            made = {(run["seed"], run["hyp"]["epochs"]): run["flops"] for run in trained}
+            assert trial["values"][1] == made[seed, trial["settings"]["epochs"]]
+    assert capsys.readouterr().err.count("PFLOP, and not seconds, as the simulated GPU needs") == 1
+
+
+@pytest.mark.slow
+def test_a_front_of_seconds_is_simulated_on_a_cpu(ask, trained, capsys, simulator):
+    answer = ask("search --space epochs=1,3 --trials 1 --finalists 1 --front seconds")
+    assert "simulated A100 seconds" in capsys.readouterr().out
     last = trained[-1]
-    sizes = Sizes(last["train_examples"], 1, last["image_shape"], len(last["classes"]))
-    prices = [(trial["settings"], trial["values"][1]) for trial in answer["trials"]]
-    prices += [(row["settings"], row["seconds"]) for row in answer["finalists"]]
-    assert len(prices) == 3
-    for changes, price in prices:
-        assert price == cost.estimate(script_of(), last["hyp"] | changes, sizes)
+    counts = last["train_examples"], last["test_examples"]
+    sizes = simulated.Sizes(*counts, tuple(last["image_shape"]), len(last["classes"]))
+    expected = simulated.estimate(script_of(), last["hyp"], sizes)["train_seconds"]
+    assert answer["trials"][0]["values"][1] == answer["finalists"][0]["seconds"] == expected > 0
 
 
 def test_a_front_of_seconds_is_measured_on_a_gpu(ask, words, trained, monkeypatch, capsys):

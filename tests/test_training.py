@@ -1,4 +1,5 @@
 import contextlib
+import copy
 import json
 import random
 from types import SimpleNamespace
@@ -10,13 +11,14 @@ from torch import nn
 
 import speedy_cifar as sc
 from lab.fp16 import TensorCores
-from tests.helpers import SCRIPT, alone, every_recipe, module_of, same_weights, train
+from tests.helpers import SCRIPT, alone, every_recipe, module_of, same_weights, stock, train
 
 SPEED_ALONE = "channels_last graphs fused winograd packing".split()
 CHANGES = {
     "epochs": 2.5, "batch_size": 16, "validation": 0.3, "subset": 0.5, "translate": 0, "cutmix": 5,
     "width": 12, "whiten_eps": 0.1, "whiten_images": 10, "ema_every": 2, "tta": 1,
     "activation": "relu", "full_epochs": 0, "stem_bias_steps": 0, "loss_scale": 1e-9,
+    "muon_rescale_gap": 1, "muon_rescale_growth": 2,
 }  # fmt: skip
 BASE = {  # so that every setting comes into play
     "speedy": {"epochs": 3, "ema_every": 3, "ema_from": 0.4},
@@ -52,15 +54,21 @@ def test_the_same_seed_repeats_exactly_and_another_does_not(tiny, usual, recipe)
     assert same.equal(usual[recipe]) and not other.equal(same)
 
 
-def test_warming_up_leaves_no_trace(tiny, recipe, request):
+@pytest.fixture
+def warming(monkeypatch):
+    """`compile=True` then gives a run on a CPU its warm-up, and does nothing else."""
+    for recipe in BASE:
+        monkeypatch.setattr(module_of(recipe), "accelerate", None)
+
+
+def test_warming_up_leaves_no_trace(tiny, recipe, warming):
     def noisy(images, targets):
         calls.append(len(images))
         return images + random.random() + np.random.rand() + torch.rand(1), targets
 
     calls = []
     cold = train(tiny, recipe, augment=noisy)[0]
-    request.getfixturevalue("capture")
-    warm = train(tiny, recipe, augment=noisy, graphs=False, fused=False)[0]
+    warm = train(tiny, recipe, augment=noisy, compile=True)[0]
     assert len(calls) == 3 * 8
     same_weights(warm, cold)
 
@@ -102,7 +110,7 @@ def test_the_record(tiny):
     assert all(record[f"{clock}_seconds"] > 0 for clock in ("train", "eval", "setup"))
 
 
-def test_what_is_on_each_clock(tiny, recipe, monkeypatch, patch, capture):
+def test_what_is_on_each_clock(tiny, recipe, monkeypatch, patch, warming):
     def costly(real, cost):
         def function(*arguments):
             time[0] += cost
@@ -115,9 +123,9 @@ def test_what_is_on_each_clock(tiny, recipe, monkeypatch, patch, capture):
     monkeypatch.setattr(script, "time", SimpleNamespace(perf_counter=lambda: time[0]))
     for name, cost in {"whitening": 100, "shrink": 1, "predict": 10_000}.items():
         monkeypatch.setattr(script, name, costly(getattr(script, name), cost))
-    record = train(tiny, recipe, eval_every=1, tta=1, graphs=False, fused=False)[1]
+    record = train(tiny, recipe, eval_every=1, tta=1, compile=True)[1]
     clocks = [record[f"{clock}_seconds"] for clock in ("setup", "train", "eval")]
-    assert clocks == [8, 108, 10_000]  # the warm-up rehearses all eight steps
+    assert clocks == [10_108, 108, 10_000]  # on so small a set, the warm-up is a whole run
 
 
 def test_a_set_smaller_than_a_batch_in_any_shape(recipe):
@@ -165,23 +173,20 @@ def test_each_gpu_gets_a_precision_that_it_is_fast_at(monkeypatch, capability, p
     assert SCRIPT.precision(torch.device("mps"), {"precision": "auto"}) == "fp32"
 
 
-@pytest.mark.parametrize(
-    "cards, warns",
-    [
-        ("GPU 0: NVIDIA A100", True),
-        ("Failed to initialize NVML: Driver/library version mismatch", True),
-        ("No devices found.", False),
-    ],
-)
-def test_a_script_names_its_device_and_any_card_that_it_cannot_use(
-    tiny, recipe, tmp_path, monkeypatch, capsys, cards, warns
-):
-    (tool := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{cards}'\n")
-    tool.chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+def test_a_script_names_its_device_and_gives_its_result(tiny, recipe, capsys):
     script, data, h = alone(tiny, recipe, epochs=0.25)
-    script.speedrun(data, **h)
-    said = capsys.readouterr()
-    assert said.out.startswith("Training on cpu in fp32")
-    assert ["NVIDIA card" in line for line in said.err.splitlines()] == [True] * warns
+    run = script.speedrun(data, 3, **h)
+    first, *_, last = capsys.readouterr().out.splitlines()
+    assert first == "Training on cpu in fp32, with speedy_kernels, with seed 3"
+    training = run.history[-1]["train_seconds"]
+    assert run.h == h and run.data is data and run.seconds == training + run.eval_seconds
+    times = f"in {run.seconds:.2f} s with TTA and {training:.2f} s without"
+    assert last == f"Accuracy {run.accuracy:.2%}, {times}"
+
+
+def test_a_warm_up_never_trains_the_callers_own_model(tiny, warming):
+    nets = [stock()(3, 10)]
+    nets.append(copy.deepcopy(nets[0]))
+    train(tiny, make_model=lambda *_: nets[0])
+    train(tiny, make_model=lambda *_: nets[1], compile=True)
+    same_weights(*nets)

@@ -41,6 +41,8 @@ def find_cifar(classes: int, request: Request) -> Data:
     found += [copy for place in places for copy in sorted(place.glob(names))]
     if copy := next(filter(None, found), None):
         say(f"Reading CIFAR-{classes} from {copy}")
-    copy = copy or _download(classes, script.MIRROR, cache)
-    is_the_scripts = classes == 10 and copy.is_dir()  # it mends what it had half unpacked
-    return by_the_script(copy, request) if is_the_scripts else read_path(copy, request)
+        is_the_scripts = classes == 10 and copy.is_dir()
+        return by_the_script(copy, request) if is_the_scripts else read_path(copy, request)
+    folder = _download(classes, script.MIRROR, cache)
+    # The script finds that folder by itself, and mends anything that it had left half unpacked.
+    return by_the_script(None, request) if classes == 10 else read_path(folder, request)

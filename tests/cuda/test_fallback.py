@@ -45,13 +45,14 @@ def test_a_kernel_that_does_not_build_gives_tritons_cause(monkeypatch):
 
 @pytest.mark.parametrize("fault", ["idle", "stale"])
 def test_a_wrong_replay_is_not_trusted(monkeypatch, fault):
-    def without_the_batch(targets, sources, real=graphs._copy):
-        real([None if t is None or t.shape == (3, 3, 6, 6) else t for t in targets], sources)
+    def without_the_batch(targets, sources, real=graphs._Copies):
+        kept = [None if t is None or t.shape == (3, 3, 6, 6) else t for t in targets]
+        return real(kept, sources)
 
     if fault == "idle":
         monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
     else:
-        monkeypatch.setattr(graphs, "_copy", without_the_batch)
+        monkeypatch.setattr(graphs, "_Copies", without_the_batch)
     report = compare(Tiny(), fused=False)
     assert not report.stages and "a replay differs" in report.notes[0]
 

@@ -1,4 +1,4 @@
-"""Whole runs of the scripts on CUDA, on a few tiny steps, against the same runs without our help."""
+"""Whole runs of the scripts on CUDA, on a few tiny steps, against the same runs done plainly."""
 
 import pytest
 import torch

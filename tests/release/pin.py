@@ -52,7 +52,7 @@ def store_everything():
         sweep.sweep([*question.split(), *WHERE, *SET])
     prune.prune(PRUNING)
     collect.collect(COLLECTION)
-    gpu.gpu([*WHERE, *SET, "--only", "fast eager", "--runs", "1"])
+    gpu.gpu([*WHERE, *SET, "--only", "fast runs", "--runs", "1"])
     write_set("peers.npz", side=32, classes=10)
     bench.bench([*WHERE, *SET, "--data", "peers.npz", "--peers", "--rounds", "1"])
     with contextlib.closing(sqlite3.connect("study.db")) as study:

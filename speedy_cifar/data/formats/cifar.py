@@ -93,7 +93,7 @@ def from_script(loaded: Any, request: Request) -> Data:
     return data.noting(labels_from="its batches' labels", in_order=True, scale=scale)
 
 
-def by_the_script(folder: PurePath, request: Request) -> Data:
+def by_the_script(folder: PurePath | None, request: Request) -> Data:
     """So that an edit of `load_cifar10` counts under every flag."""
     script = script_of(request.script)
     try:

@@ -214,20 +214,17 @@ def make_net(data: Data, h: Hyp) -> nn.Module:
 # ---- Batches: everything happens on the GPU, to many images (B, 3, 32, 32) at once ---------------
 
 
-def crop(images: Tensor, reach: int) -> Tensor:
-    """Shift each image by a few pixels, over a reflected border."""
-    count, _, height, width = images.shape
-    padded = F.pad(images, (reach,) * 4, mode="reflect")
-    crops = padded.unfold(2, height, 1).unfold(3, width, 1)  # (B, 3, 5, 5, 32, 32): every crop
+def crop(images: Tensor, flipped: Tensor, reach: int) -> Tensor:
+    """Shift each image by a few pixels over a reflected border, and mirror the `flipped` ones."""
+    count, channels, height, width = images.shape
+    # That is done to the pixels' places, so that the pixels themselves need only one pass.
+    places = torch.arange(height * width, device=images.device).view(1, height, width)
+    padded = F.pad(places, (reach,) * 4, mode="reflect")
+    sides = torch.cat([padded, padded.flip(2)])
+    crops = sides.unfold(1, height, 1).unfold(2, width, 1)  # (2, 5, 5, 32, 32): every crop
     top, left = torch.randint(2 * reach + 1, (2, count), device=images.device)
-    return crops[torch.arange(count, device=images.device), :, top, left]
-
-
-def mirror(images: Tensor, flipped: Tensor) -> Tensor:
-    """Read the columns of the `flipped` images backwards, which takes one pass over the pixels."""
-    columns = torch.arange(images.shape[3], device=images.device)
-    columns = torch.where(flipped.view(-1, 1, 1, 1), columns.flip(0), columns)  # (B, 1, 1, 32)
-    return images.gather(3, columns.expand_as(images))
+    sources = crops[flipped, top, left].view(count, 1, -1).expand(-1, channels, -1)
+    return images.flatten(2).gather(2, sources).view(images.shape)
 
 
 def cutmix(images: Tensor, targets: Tensor, side: int) -> tuple[Tensor, Tensor]:
@@ -286,11 +283,9 @@ def choose(label_probs: Tensor, epoch: int, data: Data, h: Hyp) -> Tensor:
 
 def augment(data: Data, ids: Tensor, flipped: Tensor, h: Hyp) -> tuple[Tensor, Tensor]:
     """These rows' images (N, 3, 32, 32) and soft labels (N, 10)."""
-    images = crop(data.train_images[ids], h["translate"])
+    flipped = flipped if h["alternate_mirror"] else torch.randint_like(ids, 2)
+    images = crop(data.train_images[ids], flipped * h["mirror"], h["translate"])
     targets = F.one_hot(data.train_labels[ids], data.classes).type_as(images)
-    if h["mirror"]:
-        flipped = flipped if h["alternate_mirror"] else torch.randint_like(ids, 2) > 0
-        images = mirror(images, flipped)
     if h["cutmix"]:
         images, targets = cutmix(images, targets, h["cutmix"])
     return jitter(images, h), targets
@@ -303,10 +298,10 @@ def batches(data: Data, h: Hyp, label_probs: Tensor) -> Iterator[tuple[Tensor, T
     keeps it up to date.
     """
     per_epoch, steps = schedule(data, h)
-    flipped = torch.rand_like(label_probs) < 0.5  # how each image was last shown
+    flipped = torch.randint_like(label_probs, 2).long()  # 1 if an image was last shown mirrored
     for epoch in range(math.ceil(steps / per_epoch)):
         plan = choose(label_probs, epoch, data, h)[: steps - epoch * per_epoch]
-        flipped[plan] = ~flipped[plan]
+        flipped[plan] = 1 - flipped[plan]
         size = plan.shape[1]
         # Several batches are augmented at once, since Python's cost is then that of one.
         for rows in plan.split(8 * h["batch_size"] // size):

@@ -75,11 +75,11 @@ hyp: Hyp = {
     "whiten": True,  # decorrelate 2x2 patches of pixels in the first layer
     "whiten_images": 5000,  # plenty to fit a 12x12 matrix to; 0 is all
     "whiten_eps": 5e-4,  # keeps the weakest patterns, mostly noise, from being blown up
-    "both_signs": True,  # the 1x1 layer after that starts as each pattern and its negative
-    "widen_stem": 0.5,  # only without both_signs: that layer's channels, over `width`
+    "both_signs": True,  # pass each pattern on with its negative; if not, a 1x1 layer mixes them
+    "widen_stem": 0.5,  # that 1x1 layer's channels, over `width`
     "bn_momentum": 0.4,  # high, because the weights move fast
     "logit_scale": 1 / 6,  # small logits keep the first steps calm
-    "pnorm": False,  # p-norm weight normalisation (see the loop); the rest was tuned without it
+    "pnorm": False,  # hlb-CIFAR10's weight normalisation; the rest was tuned without it
     # Optimisation. These rates suit only SGD on this net: another optimizer needs its own.
     "label_smoothing": 0.2,  # stops easy images from pushing their logits ever further
     "lr": 2.6,  # the peak learning rate; BatchNorm and the small logits let it be this high
@@ -94,6 +94,7 @@ hyp: Hyp = {
     "ema_warmup": 3.0,  # earlier blends keep less: ema_decay * progress ** ema_warmup
     # Evaluation and hardware
     "tta": 6,  # views of a test image: 1 is itself, 2 adds its mirror, and 6 adds shifts
+    "tta_share": 0.25,  # only the least sure images get those views; sure answers seldom change
     "eval_every": 1,  # epochs between the table's scores; 0 is none
     "precision": "auto",  # the fastest of fp16, bf16 and fp32; the weights always stay in fp32
     "loss_scale": 512.0,  # keeps fp16 gradients from vanishing; it is undone before the update
@@ -159,8 +160,9 @@ class SpeedyResNet(nn.Module):
         patch, first = 4 * channels, h["width"]
         stem = 2 * patch if h["both_signs"] else math.ceil(first * h["widen_stem"])
         second, third = math.ceil(first * h["widen_second"]), math.ceil(first * h["widen_third"])
-        self.whiten = nn.Conv2d(channels, patch, kernel_size=2, bias=False)  # (B, 12, 31, 31)
-        self.project = nn.Conv2d(patch, stem, kernel_size=1, bias=False)  # (B, 24, 31, 31)
+        self.whiten = nn.Conv2d(channels, stem if h["both_signs"] else patch, 2, bias=False)
+        # Without this layer the stem learns nothing, and the backward pass ends a layer sooner.
+        self.project = nn.Identity() if h["both_signs"] else nn.Conv2d(patch, stem, 1, bias=False)
         self.groups = nn.Sequential(
             Group(stem, first, h),  # (B, 64, 15, 15)
             Group(first, second, h),  # (B, 256, 7, 7)
@@ -169,11 +171,8 @@ class SpeedyResNet(nn.Module):
         self.head = nn.Linear(third, classes, bias=False)
         self.logit_scale = h["logit_scale"]
 
-        identity = torch.eye(patch)
+        self.set_filters(torch.eye(patch))  # until `make_net` fits the whitening
         self.whiten.requires_grad_(False)
-        self.whiten.weight.data.flatten(1).copy_(identity)  # until `make_net` fits it
-        if h["both_signs"]:  # the GELU drops what is negative, so a second channel carries that
-            self.project.weight.data.flatten(1).copy_(torch.cat([identity, -identity]))
         for layer in self.groups.modules():
             if isinstance(layer, nn.BatchNorm2d):  # only its bias learns: the next layer can scale
                 layer.weight.requires_grad = False
@@ -181,8 +180,13 @@ class SpeedyResNet(nn.Module):
                 for filters in layer.weight.data.chunk(layer.groups):  # one, unless it is grouped
                     nn.init.dirac_(filters[: filters.shape[1]])  # the other filters stay random
 
+    def set_filters(self, filters: Tensor) -> None:
+        """The GELU drops what is negative, so each filter may have a negated copy to carry that."""
+        weight = self.whiten.weight.data
+        weight.copy_(torch.cat([filters, -filters])[: len(weight)].view(weight.shape))
+
     def forward(self, images: Tensor) -> Tensor:
-        maps = self.groups(F.gelu(self.project(self.whiten(images))))
+        maps = self.groups(F.gelu(self.project(self.whiten(images))))  # the stem is (B, 24, 31, 31)
         features = maps.flatten(2).max(2).values  # (B, 256): each feature's best match, anywhere
         return self.head(features) * self.logit_scale
 
@@ -192,7 +196,7 @@ def make_net(data: Data, h: Hyp) -> nn.Module:
     images = data.train_images
     net = SpeedyResNet(h, images.shape[1], data.classes)
     if h["whiten"]:
-        net.whiten.weight.data.copy_(whitening(images, h))
+        net.set_filters(whitening(images, h))
     # Tensor cores read channels last. On an Apple GPU, that gives BatchNorm wrong gradients.
     layout = torch.contiguous_format if images.is_mps else torch.channels_last
     return net.to(images.device).to(memory_format=layout)
@@ -201,13 +205,17 @@ def make_net(data: Data, h: Hyp) -> nn.Module:
 # ---- Batches: everything happens on the GPU, to a whole batch (B, 3, 32, 32) at once -------------
 
 
-def crop(images: Tensor, reach: int) -> Tensor:
-    """Shift each image by a few pixels, over a reflected border."""
-    count, _, height, width = images.shape
-    padded = F.pad(images, (reach,) * 4, mode="reflect")
-    crops = padded.unfold(2, height, 1).unfold(3, width, 1)  # (B, 3, 5, 5, 32, 32): every crop
+def crop(images: Tensor, flipped: Tensor, reach: int) -> Tensor:
+    """Shift each image by a few pixels over a reflected border, and mirror the `flipped` ones."""
+    count, channels, height, width = images.shape
+    # That is done to the pixels' places, so that the pixels themselves need only one pass.
+    places = torch.arange(height * width, device=images.device).view(1, height, width)
+    padded = F.pad(places, (reach,) * 4, mode="reflect")
+    sides = torch.cat([padded, padded.flip(2)])
+    crops = sides.unfold(1, height, 1).unfold(2, width, 1)  # (2, 5, 5, 32, 32): every crop
     top, left = torch.randint(2 * reach + 1, (2, count), device=images.device)
-    return crops[torch.arange(count, device=images.device), :, top, left]
+    sources = crops[flipped, top, left].view(count, 1, -1).expand(-1, channels, -1)
+    return images.flatten(2).gather(2, sources).view(images.shape)
 
 
 def jitter(images: Tensor, h: Hyp) -> Tensor:
@@ -256,11 +264,9 @@ def batches(data: Data, h: Hyp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
             order = torch.randperm(len(data.train_images), device=data.train_images.device)
         ids = order[index * h["batch_size"] : (index + 1) * h["batch_size"]]
 
-        images = crop(data.train_images[ids], h["translate"])
+        flipped = (ids + epoch) % 2 if h["alternate_mirror"] else torch.randint_like(ids, 2)
+        images = crop(data.train_images[ids], flipped * h["mirror"], h["translate"])
         targets = F.one_hot(data.train_labels[ids], data.classes).type_as(images)
-        if h["mirror"]:
-            flipped = (ids + epoch) % 2 if h["alternate_mirror"] else torch.randint_like(ids, 2)
-            images = torch.where(flipped.view(-1, 1, 1, 1) == 1, images.flip(3), images)
         if h["brightness"] or h["contrast"]:
             images = jitter(images, h)
         if h["cutmix"] and step / steps >= h["cutmix_from"]:
@@ -321,6 +327,13 @@ def backward(loss: Tensor, groups: list[dict], h: Hyp) -> None:
     torch._foreach_div_(grads, h["loss_scale"])  # their true size again: clip or log them here
 
 
+def normalise_rows(net: Any) -> None:
+    """The rows of the 1x1 layer, if there is one, and of the head may turn, but not grow."""
+    for layer, p in ((net.project, 2.2), (net.head, 5)):
+        for weight in layer.parameters():
+            weight.data /= weight.data.norm(p, dim=1, keepdim=True)
+
+
 def lookahead(net: nn.Module, ema: dict[str, Tensor], decay: float) -> None:
     """Blend the net into its EMA. Restarting the net from that is what makes it Lookahead."""
     # These tensors share the net's memory, and include BatchNorm's running statistics.
@@ -332,16 +345,15 @@ def lookahead(net: nn.Module, ema: dict[str, Tensor], decay: float) -> None:
 
 
 @torch.enable_grad()
-def train_steps(net: Any, data: Data, h: Hyp) -> Iterator[Tensor]:
+def train_steps(net: nn.Module, data: Data, h: Hyp) -> Iterator[Tensor]:
     """The training loop. It yields each step's loss, and never waits for the GPU."""
     net.train()
     forward, criterion, optimizers = accelerated(net, h), make_criterion(h), make_optimizers(net, h)
     _, steps = schedule(data, h)
     ema: dict[str, Tensor] = {}
     for step, (_, images, targets) in enumerate(batches(data, h)):
-        if h["pnorm"]:  # these two layers' rows may turn, but not grow or shrink
-            for weight, p in ((net.project.weight, 2.2), (net.head.weight, 5)):
-                weight.data /= weight.data.norm(p, dim=1, keepdim=True)
+        if h["pnorm"]:
+            normalise_rows(net)
         logits = logits_of(forward, shrink(images, step / steps, h), h)
         loss = criterion(logits, targets).mean()
         groups = [group for optimizer in optimizers for group in optimizer.param_groups]
@@ -378,10 +390,15 @@ def mean_over_views(net: Callable, images: Tensor, h: Hyp, tta: int) -> Tensor:
 
 @torch.no_grad()
 def predict(net: nn.Module, images: Tensor, h: Hyp) -> Tensor:
-    """Logits (N, 10). Each layer is left in the mode that it had."""
+    """Logits (N, 10). Every image gets one look, and the closest calls get TTA."""
     training = [layer for layer in net.modules() if layer.training]
-    logits = mean_over_views(accelerated(net.eval(), h), images, h, h["tta"])
-    for layer in training:
+    forward = accelerated(net.eval(), h)
+    logits = mean_over_views(forward, images, h, tta=1)
+    if h["tta"] > 1:
+        best, second = logits.topk(2).values.T
+        unsure = (best - second).argsort()[: math.ceil(h["tta_share"] * len(images))]
+        logits[unsure] = mean_over_views(forward, images[unsure], h, h["tta"])
+    for layer in training:  # each layer is left in the mode that it had
         layer.training = True
     return logits
 
@@ -471,10 +488,10 @@ def check_settings(h: Hyp, side: int = 32) -> None:
     """Refuse a value that cannot work on images of this `side`."""
     limits = {
         "epochs batch_size width widen_stem widen_second widen_third ema_every": (1e-9, 1e9),
-        "lr bias_lr loss_scale logit_scale whiten_eps bn_momentum": (1e-9, 1e9),
+        "lr bias_lr loss_scale logit_scale whiten_eps bn_momentum tta_share": (1e-9, 1e9),
         "weight_decay brightness ema_warmup whiten_images eval_every": (0, 1e9),
         "contrast cutmix_from start_scale grow_until bn_momentum label_smoothing": (0, 1),
-        "momentum warmup final_lr_ratio ema_from ema_decay": (0, 1),
+        "momentum warmup final_lr_ratio ema_from ema_decay tta_share": (0, 1),
         "translate cutmix": (0, side - 1),
     }
     choices: Hyp = dict(activation=[*ACTIVATIONS], tta=[1, 2, 6], precision=["auto", *DTYPES])

@@ -5,6 +5,7 @@ rates were for a loss that had been multiplied by `loss_scale`.
 """
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor
@@ -64,7 +65,7 @@ def _rates(old: Hyp, batch: int) -> Hyp:
 
 def settings_of(record: Record) -> Hyp:
     """A record's settings in today's units. Some may be keys that only the other script has."""
-    old = record["hyp"]
+    old = {"tta_share": 1.0} | record["hyp"]  # until main.py had this key, all images got TTA
     if not _is_old(record):
         return old
     batch = min(old["batch_size"], record.get("train_examples", old["batch_size"]))
@@ -101,4 +102,22 @@ def weights_of(saved: dict[str, Any]) -> dict[str, Tensor]:
         elif (projection := weights.pop(f"{net}stem.projection.weight", None)) is not None:
             weights[f"{net}project.weight"] = projection[:, :, None, None]
         weights[f"{net}whiten.weight"] = filters
+    return weights
+
+
+def with_folded_projection(
+    weights: dict[str, Tensor], wanted: Collection[str]
+) -> dict[str, Tensor]:
+    """For a net whose weights have the `wanted` names, wherever in a model the stock net stands.
+
+    Until format 4 of checkpoints, `both_signs` had a 1x1 projection after the whitening. The two
+    are one linear map. An edited copy of that time still has both layers, and keeps them.
+    """
+    weights = dict(weights)
+    for name in [name for name in weights if name.endswith("project.weight")]:
+        whiten = name.replace("project.weight", "whiten.weight")
+        if name not in wanted and whiten in weights:
+            projection, filters = weights.pop(name), weights[whiten]
+            folded = projection.flatten(1).double() @ filters.flatten(1).double()
+            weights[whiten] = folded.to(filters.dtype).unflatten(1, filters.shape[1:])
     return weights

@@ -52,6 +52,7 @@ _HLB: Hyp = {
     "ema_decay": 0.95**5,
     "ema_warmup": 3.0,
     "tta": 2,
+    "tta_share": 1.0,
 }
 
 _95: Hyp = {  # a wider net and a longer run

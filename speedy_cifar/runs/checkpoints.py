@@ -30,7 +30,7 @@ UNCHECKED = (
     "The checkpoint does not list all of its training images, "
     "so it could not be checked that this score leaves them out."
 )
-_FORMAT = 3  # migrations.py reads the earlier ones
+_FORMAT = 4  # migrations.py reads the earlier ones
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -128,8 +128,9 @@ def _load_weights(
     net: nn.Module, weights: dict[str, Any], record: dict[str, Any], path: Any, script: Script
 ) -> None:
     names = {_bare(name): name for name in net.state_dict()}
+    weights = {names.get(_bare(name), name): tensor for name, tensor in weights.items()}
     try:
-        net.load_state_dict({names.get(_bare(k), k): tensor for k, tensor in weights.items()})
+        net.load_state_dict(migrations.with_folded_projection(weights, names.values()))
     except RuntimeError as error:
         raise _another_net(path, record, script) from error
 

@@ -79,9 +79,7 @@ def test_the_package_adds_no_wait_and_a_callback_reads_its_batch_without_one(noi
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(kept) == record["steps"] and record["graphed"]
-    assert record["kernels"]["groups"]["used"] and record["kernels"]["stem"]["used"] == (
-        recipe == "fast"
-    )
+    assert record["kernels"] == {"groups": {"used": True}, "stem": {"used": True}}
 
 
 @pytest.mark.parametrize(

@@ -13,8 +13,8 @@ A run is 0.176 PFLOP of work. It took 4.2 s on an H100, and 1.4 s with the packa
 In a notebook, paste the file, and then call `run = speedrun(load_cifar10(), epochs=5)`.
 To try an idea, define `make_net`, `batches`, `make_criterion` or `make_optimizers` again.
 
-Read main.py first. This has the same whitening, identity start and small early images, and does
-about half of its work, by two more means:
+Like main.py, it whitens the pixels, starts each convolution as the identity, and trains on smaller
+images at first. It does about half of that script's work, by two more means:
 
 1. Muon, an optimizer that moves a layer's weights equally far in every direction.
 2. The later epochs see half of the images: mostly those that the net still gets wrong.
@@ -23,6 +23,7 @@ Muon, the net and most of the tricks are from Keller Jordan's airbench, and most
 the hiverge and Fulcrum speedruns. All descend from David Page's cifar10-fast.
 """
 
+import functools
 import itertools
 import math
 import os
@@ -44,8 +45,8 @@ from torchvision.datasets import CIFAR10
 from torchvision.datasets.utils import check_integrity, download_and_extract_archive
 
 try:
-    from speedy_kernels import accelerate
-except ModuleNotFoundError:  # a lone copy of this file runs as plain PyTorch
+    from speedy_kernels import accelerate  # optional; see `accelerated`
+except ModuleNotFoundError:
     accelerate = None
 
 RECIPE = "fast"  # the name by which the optional package knows this script
@@ -54,7 +55,7 @@ Hyp = dict[str, Any]
 # Times are fractions of the run, from 0 to 1, unless their names say epochs or steps.
 hyp: Hyp = {
     # Data
-    "epochs": 12.0,  # ten of them see half of the set, so the work is that of seven
+    "epochs": 12.0,  # 2 whole ones, and then 10 that each see half of the set
     "batch_size": 1536,  # large, to spread Muon's fixed cost; scale `lr` and `bias_lr` with it
     "full_epochs": 2,  # these see every image, to learn which are hard
     "sample_share": 0.5,  # the rest draw this share of the images, in batches that much smaller
@@ -64,7 +65,7 @@ hyp: Hyp = {
     "alternate_mirror": True,  # flip by turns, so that two showings cover both sides of an image
     "brightness": 0.14,  # add up to this much to an image, in standard deviations
     "contrast": 0.13,  # multiply an image by 1 plus or minus up to this much
-    "cutmix": 0,  # side of a square that is pasted in from another image; for longer runs
+    "cutmix": 0,  # side of a square that is pasted in from another image; it pays at 95% and up
     "start_scale": 0.75,  # a step at 24 pixels costs half of one at 32; 1 is off
     "grow_until": 0.62,  # from then on, images have their full size
     # Network
@@ -73,13 +74,13 @@ hyp: Hyp = {
     "widen_third": 4.0,  # and so has the third; a short run cannot make use of more
     "activation": "silu",  # the groups' activation, from ACTIVATIONS
     "residual": False,  # add each group's second convolution to its input
-    "third_conv": False,  # deeper groups, which only a long run can make use of
+    "third_conv": False,  # deeper groups, which pay only in the long run to 96%
     "dirac": True,  # convolutions start as the identity, which does a shortcut's job
     "whiten": True,  # decorrelate 2x2 patches of pixels in the first layer
     "whiten_images": 5000,  # plenty to fit a 12x12 matrix to; 0 is all
     "whiten_eps": 5e-4,  # keeps the weakest patterns, mostly noise, from being blown up
     "bn_momentum": 0.4434,  # high, because the weights move fast
-    "logit_scale": 32.0,  # over the number of features; small logits keep the first steps calm
+    "logit_scale": 32.0,  # logits are multiplied by this / features; small ones start calmly
     # Optimisation. These rates suit only these optimizers on this net: another needs its own.
     "label_smoothing": 0.09,  # a little, as a short run has little time to grow overconfident
     "muon": True,  # Muon trains the convolutions; without it SGD does, at `lr`
@@ -127,7 +128,7 @@ def whitening(images: Tensor, h: Hyp) -> Tensor:
     """Twelve 2x2 filters whose outputs are uncorrelated, and of about unit variance.
 
     Neighbouring pixels are nearly equal, so a few patterns hold almost all of a patch's variance,
-    and gradient descent would crawl along the rest. These filters turn each up to the same volume.
+    and gradient descent would crawl along the rest. These filters give all the same variance.
     """
     stride = max(1, len(images) // (h["whiten_images"] or len(images)))
     products = []
@@ -215,16 +216,18 @@ def make_net(data: Data, h: Hyp) -> nn.Module:
 
 
 def crop(images: Tensor, flipped: Tensor, reach: int) -> Tensor:
-    """Shift each image by a few pixels over a reflected border, and mirror the `flipped` ones."""
+    """Pad each image by reflection, mirror it if it is `flipped`, and crop it at random.
+
+    That is done to a grid of pixel indices, so one `gather` is the only pass over the images.
+    """
     count, channels, height, width = images.shape
-    # That is done to the pixels' places, so that the pixels themselves need only one pass.
-    places = torch.arange(height * width, device=images.device).view(1, height, width)
-    padded = F.pad(places, (reach,) * 4, mode="reflect")
-    sides = torch.cat([padded, padded.flip(2)])
-    crops = sides.unfold(1, height, 1).unfold(2, width, 1)  # (2, 5, 5, 32, 32): every crop
+    grid = torch.arange(height * width, device=images.device).view(1, height, width)
+    grid = F.pad(grid, (reach,) * 4, mode="reflect")  # (1, 36, 36)
+    grids = torch.cat([grid, grid.flip(2)])  # (2, 36, 36): as it is, and mirrored
+    crops = grids.unfold(1, height, 1).unfold(2, width, 1)  # (2, 5, 5, 32, 32): every crop
     top, left = torch.randint(2 * reach + 1, (2, count), device=images.device)
-    sources = crops[flipped, top, left].view(count, 1, -1).expand(-1, channels, -1)
-    return images.flatten(2).gather(2, sources).view(images.shape)
+    indices = crops[flipped, top, left].view(count, 1, -1)  # (B, 1, 1024)
+    return images.flatten(2).gather(2, indices.expand(-1, channels, -1)).view(images.shape)
 
 
 def cutmix(images: Tensor, targets: Tensor, side: int) -> tuple[Tensor, Tensor]:
@@ -292,7 +295,7 @@ def augment(data: Data, ids: Tensor, flipped: Tensor, h: Hyp) -> tuple[Tensor, T
 
 
 def batches(data: Data, h: Hyp, label_probs: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For each step: the rows of the set that it draws, their images, and their soft labels.
+    """For each step: its images' indices in the set, the augmented images, and soft labels.
 
     `label_probs` (50000,) is the probability that the net last gave to each image's label. The loop
     keeps it up to date.
@@ -330,7 +333,10 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def orthogonalise_layers(updates: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """An update is a matrix with a row for each filter. Those of one shape go as one stack."""
+    """`orthogonalise` each layer's update, as a matrix with a row for each filter.
+
+    Layers of one shape go as one stack, which takes fewer and larger matrix products.
+    """
     results = [torch.empty_like(update) for update in updates]
     for shape in dict.fromkeys(update.shape for update in updates):
         alike = [i for i, update in enumerate(updates) if update.shape == shape]
@@ -347,24 +353,22 @@ class Muon(Optimizer):
     keeps the directions and evens out their strengths, so that the rare ones are learnt as fast.
     """
 
-    def __init__(self, weights: list[Any], h: Hyp) -> None:
-        defaults = dict(lr=h["muon_lr"], momentum=h["muon_momentum"], steps=0, rescaled_at=-1)
-        super().__init__(weights, dict(defaults, weight_decay=h["muon_weight_decay"]))
-        self.h = h
-        self.orthogonalise_layers = accelerated(orthogonalise_layers, h)
+    def __init__(self, weights: list[Any], orthogonalise: Callable, **settings: float) -> None:
+        """The settings are lr, momentum, weight_decay, rescale_gap and rescale_growth."""
+        super().__init__(weights, dict(settings, steps=0, rescaled_at=-1))
+        self.orthogonalise = orthogonalise
 
     @torch.no_grad()
     def step(self) -> None:
         for group in self.param_groups:
             if weights := [weight for weight in group["params"] if weight.grad is not None]:
-                if self.h["muon_rescale"]:
-                    self.rescale(weights, group)
+                self.rescale(weights, group)
                 self.update(weights, group)
             group["steps"] += 1
 
     def rescale(self, weights: list[Tensor], group: dict) -> None:
         """Reset each layer's norm now and then: the larger it is, the less a step can change."""
-        gap = self.h["muon_rescale_gap"] + group["steps"] // self.h["muon_rescale_growth"]
+        gap = group["rescale_gap"] + group["steps"] // group["rescale_growth"]
         if group["steps"] - group["rescaled_at"] >= gap:
             group["rescaled_at"] = group["steps"]
             for weight in weights:  # to a norm of 1 for each filter, on average
@@ -379,8 +383,7 @@ class Muon(Optimizer):
         velocities = [self.state[weight]["momentum_buffer"] for weight in weights]
         torch._foreach_lerp_(velocities, grads, 1 - group["momentum"])
         updates = torch._foreach_lerp(grads, velocities, group["momentum"])  # Nesterov: look ahead
-        updates = self.orthogonalise_layers(updates, DTYPES[precision(grads[0].device, self.h)])
-        torch._foreach_sub_(weights, updates, alpha=group["lr"])
+        torch._foreach_sub_(weights, self.orthogonalise(updates), alpha=group["lr"])
         torch._foreach_mul_(weights, 1 - group["lr"] * group["weight_decay"])
 
 
@@ -397,7 +400,11 @@ def precision(device: torch.device, h: Hyp) -> str:
 
 
 def accelerated(net: Callable, h: Hyp) -> Callable:
-    """The same function in less time: pool, BatchNorm and activation fused, in a CUDA graph."""
+    """The same function in less time. For plain PyTorch, return `net`.
+
+    `speedy_kernels` is a backend of `torch.compile`. It fuses each pool, BatchNorm and activation,
+    which spares passes over memory, and replays the net as a CUDA graph, which spares Python.
+    """
     return net if accelerate is None else accelerate(net)
 
 
@@ -417,7 +424,7 @@ def make_criterion(h: Hyp) -> Callable[[Tensor, Tensor], Tensor]:
 def make_optimizers(net: nn.Module, h: Hyp) -> list[Optimizer]:
     """Muon for the convolutions. SGD for the head, BatchNorm's biases and the whitening's bias.
 
-    Each group's `lr` is its peak, which the loop scales at every step.
+    Each group's `lr` is its peak. Any optimizer gets `lr_factor`, and Lookahead on top.
     """
     learning = [p for p in net.parameters() if p.requires_grad]
     biases = {layer.bias for layer in net.modules() if isinstance(layer, nn.BatchNorm2d)}
@@ -432,7 +439,19 @@ def make_optimizers(net: nn.Module, h: Hyp) -> list[Optimizer]:
         dict(params=stem, is_stem=True, **for_biases),  # our own tag, for the loop's schedule
     ]
     sgd = SGD(groups, momentum=h["momentum"], nesterov=h["momentum"] > 0, foreach=True)
-    return [sgd, Muon(filters, h)] if filters else [sgd]
+    if not filters:
+        return [sgd]
+    dtype = DTYPES[precision(filters[0].device, h)]
+    muon = Muon(
+        filters,
+        functools.partial(accelerated(orthogonalise_layers, h), dtype=dtype),
+        lr=h["muon_lr"],
+        momentum=h["muon_momentum"],
+        weight_decay=h["muon_weight_decay"],
+        rescale_gap=h["muon_rescale_gap"] if h["muon_rescale"] else math.inf,
+        rescale_growth=h["muon_rescale_growth"],
+    )
+    return [sgd, muon]
 
 
 def stem_biases(net: nn.Module) -> list[Tensor]:
@@ -440,14 +459,9 @@ def stem_biases(net: nn.Module) -> list[Tensor]:
     return [p for name, p in net.named_parameters() if "whiten.bias" in name and p.requires_grad]
 
 
-def backward(loss: Tensor, groups: list[dict], h: Hyp) -> None:
-    """Give the optimizers' parameters their gradients. Scaling the loss keeps those within fp16."""
-    parameters = [parameter for group in groups for parameter in group["params"]]
-    for parameter in parameters:
-        parameter.grad = None
-    (loss * h["loss_scale"]).backward()
-    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    torch._foreach_div_(grads, h["loss_scale"])  # their true size again: clip or log them here
+def lr_factor(progress: float, h: Hyp) -> float:
+    """The learning rates only fall. Muon's steps have a fixed size, so it needs no warm-up."""
+    return float(np.interp(progress, [0, h["decay_until"]], [1, h["final_lr_ratio"]]))
 
 
 def lookahead(net: nn.Module, ema: dict[str, Tensor], decay: float) -> None:
@@ -475,11 +489,16 @@ def train_steps(net: nn.Module, data: Data, h: Hyp) -> Iterator[Tensor]:
         logits = logits_of(forward, shrink(images, step / steps, h), h)
         loss = criterion(logits, targets).mean()
         label_probs[ids] = (logits.detach().softmax(1) * targets).sum(1)
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        backward(loss, groups, h)
 
-        # The rates only fall. Muon's steps have a fixed size, so it needs no warm-up.
-        factor = float(np.interp(step / steps, [0, h["decay_until"]], [1, h["final_lr_ratio"]]))
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        for parameter in parameters:
+            parameter.grad = None
+        (loss * h["loss_scale"]).backward()  # scaled, so that no gradient underflows in fp16
+        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        torch._foreach_div_(grads, h["loss_scale"])  # their true size again: clip or log them here
+
+        factor = lr_factor(step / steps, h)
         stem_factor = float(np.interp(step, [0, h["stem_bias_steps"]], [1, 0]))
         for group in groups:
             peak = group.setdefault("peak_lr", group["lr"])
@@ -510,7 +529,7 @@ def mean_over_views(net: Callable, images: Tensor, h: Hyp, tta: int) -> Tensor:
 
 @torch.no_grad()
 def predict(net: nn.Module, images: Tensor, h: Hyp) -> Tensor:
-    """Logits (N, 10). Every image gets one look, and the closest calls get TTA."""
+    """Logits (N, 10). Every image gets one view. Those with the smallest margin then get TTA."""
     training = [layer for layer in net.modules() if layer.training]
     forward = accelerated(net.eval(), h)
     logits = mean_over_views(forward, images, h, tta=1)
@@ -552,7 +571,8 @@ def warm_up(data: Data, h: Hyp) -> None:
     """A short throwaway run meets every shape, so that tuning for each stays off the clock."""
     torch.backends.cudnn.benchmark = True  # try each way to convolve once, and keep the fastest
     net = make_net(data, h)
-    list(train_steps(net, data._replace(train_images=data.train_images[: 4 * h["batch_size"]]), h))
+    few = data._replace(train_images=data.train_images[: 4 * h["batch_size"]])
+    list(train_steps(net, few, h))
     predict(net, data.test_images, h)
 
 
@@ -669,8 +689,11 @@ def read_official(folder: Path) -> Iterator[tuple[Tensor, Tensor]]:
             download_and_extract_archive(url, CACHE, md5=CIFAR10.tgz_md5)
         except Exception as error:
             raise ValueError(f"cannot download {url} ({error}); give --data a copy") from error
-    in_this_folder = type("CIFAR10", (CIFAR10,), {"base_folder": folder.name})
-    for split in (in_this_folder(folder.parent, train) for train in (True, False)):
+
+    class FromFolder(CIFAR10):
+        base_folder = folder.name
+
+    for split in (FromFolder(folder.parent, train=True), FromFolder(folder.parent, train=False)):
         yield torch.tensor(split.data).permute(0, 3, 1, 2).contiguous(), torch.tensor(split.targets)
 
 

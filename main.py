@@ -44,8 +44,8 @@ from torchvision.datasets import CIFAR10
 from torchvision.datasets.utils import check_integrity, download_and_extract_archive
 
 try:
-    from speedy_kernels import accelerate
-except ModuleNotFoundError:  # a lone copy of this file runs as plain PyTorch
+    from speedy_kernels import accelerate  # optional; see `accelerated`
+except ModuleNotFoundError:
     accelerate = None
 
 RECIPE = "speedy"  # the name by which the optional package knows this script
@@ -120,7 +120,7 @@ def whitening(images: Tensor, h: Hyp) -> Tensor:
     """Twelve 2x2 filters whose outputs are uncorrelated, and of about unit variance.
 
     Neighbouring pixels are nearly equal, so a few patterns hold almost all of a patch's variance,
-    and gradient descent would crawl along the rest. These filters turn each up to the same volume.
+    and gradient descent would crawl along the rest. These filters give all the same variance.
     """
     stride = max(1, len(images) // (h["whiten_images"] or len(images)))
     products = []
@@ -161,7 +161,7 @@ class SpeedyResNet(nn.Module):
         stem = 2 * patch if h["both_signs"] else math.ceil(first * h["widen_stem"])
         second, third = math.ceil(first * h["widen_second"]), math.ceil(first * h["widen_third"])
         self.whiten = nn.Conv2d(channels, stem if h["both_signs"] else patch, 2, bias=False)
-        # Without this layer the stem learns nothing, and the backward pass ends a layer sooner.
+        # With both signs the stem has nothing to learn, so the backward pass ends a layer sooner.
         self.project = nn.Identity() if h["both_signs"] else nn.Conv2d(patch, stem, 1, bias=False)
         self.groups = nn.Sequential(
             Group(stem, first, h),  # (B, 64, 15, 15)
@@ -206,16 +206,18 @@ def make_net(data: Data, h: Hyp) -> nn.Module:
 
 
 def crop(images: Tensor, flipped: Tensor, reach: int) -> Tensor:
-    """Shift each image by a few pixels over a reflected border, and mirror the `flipped` ones."""
+    """Pad each image by reflection, mirror it if it is `flipped`, and crop it at random.
+
+    That is done to a grid of pixel indices, so one `gather` is the only pass over the images.
+    """
     count, channels, height, width = images.shape
-    # That is done to the pixels' places, so that the pixels themselves need only one pass.
-    places = torch.arange(height * width, device=images.device).view(1, height, width)
-    padded = F.pad(places, (reach,) * 4, mode="reflect")
-    sides = torch.cat([padded, padded.flip(2)])
-    crops = sides.unfold(1, height, 1).unfold(2, width, 1)  # (2, 5, 5, 32, 32): every crop
+    grid = torch.arange(height * width, device=images.device).view(1, height, width)
+    grid = F.pad(grid, (reach,) * 4, mode="reflect")  # (1, 36, 36)
+    grids = torch.cat([grid, grid.flip(2)])  # (2, 36, 36): as it is, and mirrored
+    crops = grids.unfold(1, height, 1).unfold(2, width, 1)  # (2, 5, 5, 32, 32): every crop
     top, left = torch.randint(2 * reach + 1, (2, count), device=images.device)
-    sources = crops[flipped, top, left].view(count, 1, -1).expand(-1, channels, -1)
-    return images.flatten(2).gather(2, sources).view(images.shape)
+    indices = crops[flipped, top, left].view(count, 1, -1)  # (B, 1, 1024)
+    return images.flatten(2).gather(2, indices.expand(-1, channels, -1)).view(images.shape)
 
 
 def jitter(images: Tensor, h: Hyp) -> Tensor:
@@ -256,7 +258,7 @@ def schedule(data: Data, h: Hyp) -> tuple[int, int]:
 
 
 def batches(data: Data, h: Hyp) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """For each step: the rows of the set that it draws, their images, and their soft labels."""
+    """For each step: its images' indices in the set, the augmented images, and soft labels."""
     per_epoch, steps = schedule(data, h)
     for step in range(steps):
         epoch, index = divmod(step, per_epoch)
@@ -287,7 +289,11 @@ def precision(device: torch.device, h: Hyp) -> str:
 
 
 def accelerated(net: Callable, h: Hyp) -> Callable:
-    """The same function in less time: pool, BatchNorm and activation fused, in a CUDA graph."""
+    """The same function in less time. For plain PyTorch, return `net`.
+
+    `speedy_kernels` is a backend of `torch.compile`. It fuses each pool, BatchNorm and activation,
+    which spares passes over memory, and replays the net as a CUDA graph, which spares Python.
+    """
     return net if accelerate is None else accelerate(net)
 
 
@@ -305,7 +311,7 @@ def make_criterion(h: Hyp) -> Callable[[Tensor, Tensor], Tensor]:
 
 
 def make_optimizers(net: nn.Module, h: Hyp) -> list[Optimizer]:
-    """Each group's `lr` is its peak, which the loop scales at every step."""
+    """Each group's `lr` is its peak. Any optimizer gets `lr_factor`, and Lookahead on top."""
     biases = {layer.bias for layer in net.modules() if isinstance(layer, nn.BatchNorm2d)}
     learning = [p for p in net.parameters() if p.requires_grad]
     decay = h["weight_decay"]
@@ -317,18 +323,13 @@ def make_optimizers(net: nn.Module, h: Hyp) -> list[Optimizer]:
     return [SGD(groups, momentum=h["momentum"], nesterov=h["momentum"] > 0, foreach=True)]
 
 
-def backward(loss: Tensor, groups: list[dict], h: Hyp) -> None:
-    """Give the optimizers' parameters their gradients. Scaling the loss keeps those within fp16."""
-    parameters = [parameter for group in groups for parameter in group["params"]]
-    for parameter in parameters:
-        parameter.grad = None
-    (loss * h["loss_scale"]).backward()
-    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    torch._foreach_div_(grads, h["loss_scale"])  # their true size again: clip or log them here
+def lr_factor(progress: float, h: Hyp) -> float:
+    """One cycle: the learning rate rises linearly to its peak, and then falls linearly."""
+    return float(np.interp(progress, [0, h["warmup"], 1], [0, 1, h["final_lr_ratio"]]))
 
 
 def normalise_rows(net: Any) -> None:
-    """The rows of the 1x1 layer, if there is one, and of the head may turn, but not grow."""
+    """Scale each row of the head, and of any 1x1 layer, to a p-norm of 1."""
     for layer, p in ((net.project, 2.2), (net.head, 5)):
         for weight in layer.parameters():
             weight.data /= weight.data.norm(p, dim=1, keepdim=True)
@@ -356,13 +357,18 @@ def train_steps(net: nn.Module, data: Data, h: Hyp) -> Iterator[Tensor]:
             normalise_rows(net)
         logits = logits_of(forward, shrink(images, step / steps, h), h)
         loss = criterion(logits, targets).mean()
-        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
-        backward(loss, groups, h)
 
-        # The learning rate makes one cycle: straight up to its peak, and then straight down.
-        cycle = float(np.interp(step / steps, [0, h["warmup"], 1], [0, 1, h["final_lr_ratio"]]))
+        groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+        parameters = [parameter for group in groups for parameter in group["params"]]
+        for parameter in parameters:
+            parameter.grad = None
+        (loss * h["loss_scale"]).backward()  # scaled, so that no gradient underflows in fp16
+        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        torch._foreach_div_(grads, h["loss_scale"])  # their true size again: clip or log them here
+
+        factor = lr_factor(step / steps, h)
         for group in groups:
-            group["lr"] = cycle * group.setdefault("peak_lr", group["lr"])
+            group["lr"] = factor * group.setdefault("peak_lr", group["lr"])
         for optimizer in optimizers:
             optimizer.step()
 
@@ -390,7 +396,7 @@ def mean_over_views(net: Callable, images: Tensor, h: Hyp, tta: int) -> Tensor:
 
 @torch.no_grad()
 def predict(net: nn.Module, images: Tensor, h: Hyp) -> Tensor:
-    """Logits (N, 10). Every image gets one look, and the closest calls get TTA."""
+    """Logits (N, 10). Every image gets one view. Those with the smallest margin then get TTA."""
     training = [layer for layer in net.modules() if layer.training]
     forward = accelerated(net.eval(), h)
     logits = mean_over_views(forward, images, h, tta=1)
@@ -432,7 +438,8 @@ def warm_up(data: Data, h: Hyp) -> None:
     """A short throwaway run meets every shape, so that tuning for each stays off the clock."""
     torch.backends.cudnn.benchmark = True  # try each way to convolve once, and keep the fastest
     net = make_net(data, h)
-    list(train_steps(net, data._replace(train_images=data.train_images[: 4 * h["batch_size"]]), h))
+    few = data._replace(train_images=data.train_images[: 4 * h["batch_size"]])
+    list(train_steps(net, few, h))
     predict(net, data.test_images, h)
 
 
@@ -545,8 +552,11 @@ def read_official(folder: Path) -> Iterator[tuple[Tensor, Tensor]]:
             download_and_extract_archive(url, CACHE, md5=CIFAR10.tgz_md5)
         except Exception as error:
             raise ValueError(f"cannot download {url} ({error}); give --data a copy") from error
-    in_this_folder = type("CIFAR10", (CIFAR10,), {"base_folder": folder.name})
-    for split in (in_this_folder(folder.parent, train) for train in (True, False)):
+
+    class FromFolder(CIFAR10):
+        base_folder = folder.name
+
+    for split in (FromFolder(folder.parent, train=True), FromFolder(folder.parent, train=False)):
         yield torch.tensor(split.data).permute(0, 3, 1, 2).contiguous(), torch.tensor(split.targets)
 
 

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.stock
 EDITS = {
     "SpeedyResNet": ("maps.flatten(2).max(2).values", "maps.mean((2, 3))"),
     "make_net": ('    if h["whiten"]:', '    net.head.weight.data *= -1\n    if h["whiten"]:'),
-    "batches": ('[ids], h["translate"])', '[ids].flip(2), h["translate"])'),
+    "batches": ("train_images[ids], ", "train_images[ids].flip(2), "),
     "make_criterion": ('label_smoothing=h["label_smoothing"], ', ""),
     "make_optimizers": ('nesterov=h["momentum"] > 0', "nesterov=False"),
     "accelerated": ("net if accelerate is None", "(lambda x: -net(x)) if hasattr(net, 'head')"),

@@ -1,4 +1,5 @@
 import copy
+import functools
 import math
 
 import numpy as np
@@ -81,8 +82,9 @@ def test_an_optimizer_sees_the_gradients_of_the_mean_loss(tiny, recipe, loss_sca
 
 
 def muon_of(weights, **changes):
-    h = {"muon_lr": 0.2, "muon_momentum": 0.655, "muon_weight_decay": 0.01, "precision": "fp32"}
-    return FAST.Muon(weights, FAST.hyp | h | changes)
+    usual = dict(lr=0.2, momentum=0.655, weight_decay=0.01, rescale_gap=2, rescale_growth=18)
+    orthogonalise = functools.partial(FAST.orthogonalise_layers, dtype=torch.float32)
+    return FAST.Muon(weights, orthogonalise, **usual | changes)
 
 
 def test_muon_orthogonalises_nesterovs_update_in_each_group():
@@ -90,7 +92,7 @@ def test_muon_orthogonalises_nesterovs_update_in_each_group():
     weights = [torch.randn(s).contiguous(memory_format=torch.channels_last) for s in shapes]
     plain, velocity = [w.clone() for w in weights], [0] * 4
     groups = [{"params": weights[:3]}, {"params": weights[3:], "lr": 0.1}]
-    muon = muon_of(groups, muon_rescale=False)
+    muon = muon_of(groups, rescale_gap=math.inf)
     for _ in range(3):
         for i, weight in enumerate(weights):
             weight.grad = 100 * torch.randn_like(weight)
@@ -117,7 +119,7 @@ def test_muon_goes_on_from_its_state_dict():
 def test_muon_rescales_often_and_then_rarely_and_only_what_has_a_gradient():
     weight, frozen, when = torch.randn(16, 4, 3, 3), torch.ones(16, 4, 3, 3), []
     weight.grad = torch.ones_like(weight)
-    muon = muon_of([weight, frozen], muon_lr=0)
+    muon = muon_of([weight, frozen], lr=0)
     for step in range(284):
         weight.mul_(1.1)
         muon.step()

@@ -66,7 +66,7 @@ def test_the_scripts_repeat_their_shared_parts_exactly():
 
     ours, theirs = definitions("speedy"), definitions("fast")
     shared = """Data whitening crop cutmix jitter shrink schedule precision accelerated logits_of
-        make_criterion backward lookahead mean_over_views"""
+        make_criterion lookahead mean_over_views predict"""
     for name in shared.split():
         assert ours[name] == theirs[name], name
     tails = set()

@@ -180,8 +180,10 @@ class Components:
         with _buffers_kept(self.net):
             logits = self.script.logits_of(*self._last_pass)
             loss = self._criterion(logits, *self._targets).mean()
-            self.script.backward(loss, self.groups(), self.h)
+            for optimizer in self.optimizers:
+                optimizer.zero_grad()
+            (loss * self.h["loss_scale"]).backward()
         for weight in (weight for group in self.groups() for weight in group["params"]):
             if weight.grad is not None:  # L-BFGS takes a flat view
-                weight.grad = weight.grad.contiguous()
+                weight.grad = (weight.grad / self.h["loss_scale"]).contiguous()
         return loss.detach()

@@ -1,4 +1,4 @@
-"""Free changes to the frozen stem, all varied at once, on validation folds: trial.py DATA WORKER END"""
+"""Changes that cost no time, all varied at once, on validation folds: trial.py DATA WORKER END"""
 
 import contextlib
 import io
@@ -23,10 +23,15 @@ FACTORS = {
     "norm_gain": (1.0, 1.3),
     "mean_share": (0.0, 0.7),
     "contrast": (0.13, 0.2),
-    "bias_lr": (70.0, 40.0),
-    "lr": (2.6, 3.4),
-    "cutmix": (3, 0),
     "label_smoothing": (0.2, 0.3),
+    "bias_lr": (47.0, 105.0),
+    "lr": (2.0, 3.4),
+    "weight_decay": (7.5e-4, 1.35e-3),
+    "warmup": (0.1, 0.225),
+    "final_lr_ratio": (0.05, 0.2),
+    "ema_decay": (0.69, 0.86),
+    "logit_scale": (0.13, 0.215),
+    "momentum": (0.815, 0.885),
 }
 script = script_of()
 script.hyp.update(stem_bias=0.0, stem_gain=1.0, norm_gain=1.0, mean_share=0.0)

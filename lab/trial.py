@@ -69,8 +69,12 @@ while time.time() < end:  # each draw is followed by its opposite, on the same f
     for flip in (0, 1):
         seed += 1
         changes = {key: FACTORS[key][side ^ flip] for key, side in zip(FACTORS, sides, strict=True)}
-        with contextlib.redirect_stdout(io.StringIO()):
-            run = script.speedrun(data, seed, eval_every=0, **changes)
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                run = script.speedrun(data, seed, eval_every=0, **changes)
+        except FloatingPointError:
+            print("blew up", changes, file=sys.stderr)
+            continue
         every = script.predict(run.net, data.test_images, run.h | {"tta_share": 1.0})
         line = dict(fold=fold, seed=seed, accuracy=run.accuracy, seconds=run.seconds, h=changes)
         line |= dict(accuracy_all=script.accuracy(every, data.test_labels))

@@ -44,8 +44,8 @@ def picture(rows: list[figures.Row]) -> Figure:
         }
         marks = MARKS.get(column) or ON_A_GPU | {"color": f"C{i - 1}"}
         ax.plot(list(timed.values()), list(timed), linestyle="", label=column, **marks)
-    names = [f"{row.name.replace('`', '')}, {row.accuracy.partition(',')[0]}" for row in rows]
-    ax.set_yticks(range(len(rows)), names)
+    names = [(row.name.replace("`", ""), row.accuracy.partition(",")[0]) for row in rows]
+    ax.set_yticks(range(len(rows)), [", ".join(filter(None, name)) for name in names])
     ax.invert_yaxis()
     ax.set_xscale("log")
     ax.minorticks_off()

@@ -181,7 +181,7 @@ def test_a_terminal_gets_a_bar_with_the_time_left(command, capsys, monkeypatch):
 def test_a_checkpoint_repeats_the_run_and_labels_files(tiny, tmp_path, capsys, recipe):
     net, record = train(tiny, recipe)
     sc.save_checkpoint(path := tmp_path / "net.pt", net, record)
-    assert torch.load(path, weights_only=True)["format"] == 3
+    assert torch.load(path, weights_only=True)["format"] == 4
     to_all = {"tta_share": 1.0} if "tta_share" in record["hyp"] else {}
     every_view = train(tiny, recipe, **to_all)[1]["logits"]
     assert sc.predict(*sc.load_checkpoint(path), tiny.test_images, "cpu").equal(every_view)

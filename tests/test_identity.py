@@ -73,8 +73,11 @@ SAVED_AS_IT_STARTS = """if os.environ.get("SAVE"):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["mine.py", "aug.py"])
-def test_a_file_that_is_saved_just_after_the_start_is_not_what_ran(tiny_file, tmp_path, name):
+@pytest.mark.parametrize("name, runs", [("mine.py", 1), ("aug.py", 2)])
+def test_a_file_that_is_saved_just_after_the_start_gets_its_own_run(
+    tiny_file, tmp_path, name, runs
+):
+    """The package reads the script itself again, but a module stays as it was first imported."""
     script = project(tmp_path, "import")
     text = script.read_text().replace(
         "\n\ndef main() ->", f"\n{SAVED_AS_IT_STARTS}\n\ndef main() ->"
@@ -90,8 +93,10 @@ def test_a_file_that_is_saved_just_after_the_start_is_not_what_ran(tiny_file, tm
     words = script, "--data", tiny_file, *FLAGS, "--out", ".", "--resume"
     for saving in (name, "", ""):
         python(*words, cwd=tmp_path, env=os.environ | {"SAVE": saving}, check=True)
-    old, new = read_results(tmp_path / "results.jsonl")
-    assert old["test_loss"] != new["test_loss"]
+    python(*words, "--out", "afresh", cwd=tmp_path, check=True)
+    *old, new = (run["test_loss"] for run in read_results(tmp_path / "results.jsonl"))
+    assert len(old) == runs - 1 and new not in old
+    assert new == read_results(tmp_path / "afresh/results.jsonl")[0]["test_loss"]
 
 
 @pytest.mark.slow

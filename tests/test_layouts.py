@@ -242,7 +242,8 @@ def test_a_checkpoint_scores_a_set_of_numbers_or_of_fewer_classes(tmp_path, caps
     x, y = arrays(30, (9, 9), 3)
     names, path = np.array(["c", "a", "b"]), str(tmp_path / "net.pt")
     np.savez(tmp_path / "named", x=x, y=y, classes=names)
-    assert main(["--data", str(tmp_path / "named.npz"), *FLAGS, "--save", path]) == 0
+    as_predict = "--tta-share", "1"
+    assert main(["--data", str(tmp_path / "named.npz"), *FLAGS, *as_predict, "--save", path]) == 0
     x = arrays(30, (9, 9), seed=1)[0]  # the net has not trained on these
     right = sc.predict(*sc.load_checkpoint(path), torch.tensor(x[:, None])).argmax(1).numpy() == y
     for rows, labels in ((y >= 0, y), (y > 0, y), (y < 2, names[y])):

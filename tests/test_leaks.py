@@ -133,7 +133,8 @@ def test_every_id_names_its_own_file(tmp_path, split, loaded, validation):
         torch.testing.assert_close(shown[-1], as_in(run, pictures(run.batch.ids)))
 
     own = {"augment": lambda x, y: shown.append(x) or (x, y), "callback": check}
-    net, record = train(data if loaded else tmp_path, **own, **STILL, validation=validation)
+    changes = STILL | {"validation": validation, "tta_share": 1.0}
+    net, record = train(data if loaded else tmp_path, **own, **changes)
     logits = sc.predict(net, record, pictures(record["scored_ids"]), "cpu")
     torch.testing.assert_close(logits, record["logits"])
 

@@ -59,7 +59,7 @@ def test_the_dirac_start_suits_an_edited_layer(tmp_path, recipe, form, side):
 
 
 def test_p_norm_acts_on_the_weights_that_each_step_uses(tiny):
-    script, data, h = alone(tiny, pnorm=True, epochs=1)
+    script, data, h = alone(tiny, pnorm=True, both_signs=False, epochs=1)
     net, norms = script.make_net(data, h), []
 
     def look(net, _):

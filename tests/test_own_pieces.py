@@ -143,7 +143,7 @@ def test_a_callback_ends_the_run_and_still_gets_the_net_and_its_record(tiny):
         if run.step == 6:
             run.stop()
 
-    losses, steady = [], {"epochs": 3, "start_scale": 1.0}
+    losses, steady = [], {"epochs": 3, "start_scale": 1.0, "tta_share": 1.0}
     net, record = train(tiny, callback=stop_at_6, **steady)
     assert record["stopped"] and record["steps"] == 6 and not net.training
     assert [row["epoch"] for row in record["history"]] == [1, 1.5]

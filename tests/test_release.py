@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import sqlite3
 
@@ -19,10 +20,11 @@ from speedy_cifar.runs.checkpoints import UNCHECKED
 from speedy_cifar.runs.evaluation import ImageScores
 from speedy_cifar.runs.prediction import logits_of
 from speedy_cifar.runs.records import read_results
-from tests.helpers import ROOT, train
+from tests.helpers import ROOT, python, train
 from tests.release import pin
 
 RELEASES = "1e4843c", "bdd57f2", "c4ff676", "c72acd6", "7f58191"
+WITH_PACKAGE = os.environ | {"PYTHONPATH": str(ROOT)}
 
 
 def folder_of(release):
@@ -70,13 +72,10 @@ def test_every_line_is_read_whole(release, capsys):
 @pytest.mark.stock
 def test_a_checkpoint_scores_as_it_did(stored, capsys, release, recipe):
     net, record = sc.load_checkpoint(f"{recipe}.pt")
-    data = sc.load_data("set.npz")
-    logits = logits_of(net, record, data.test_images, "cpu", "auto")
-    assert record == RECORDS[release, recipe]
-    assert ImageScores.of(logits, data.test_labels).loss == pytest.approx(
-        record["test_loss"], rel=1e-4
-    )
-    assert len(net.state_dict()) == len(torch.load(f"{recipe}.pt", weights_only=True)["weights"])
+    assert record == RECORDS[release, recipe] and scores_as_it_did(f"{recipe}.pt")
+    folded = (release, recipe) == ("7f58191", "speedy")  # its projection, into the whitening
+    weights = torch.load(f"{recipe}.pt", weights_only=True)["weights"]
+    assert len(net.state_dict()) == len(weights) - folded
     assert main(["--load", f"{recipe}.pt", "--data", "set.npz"]) == 0
     said = capsys.readouterr().out
     assert f"Accuracy {record['accuracy']:.2%}" in said
@@ -117,6 +116,33 @@ def test_a_checkpoint_of_any_mix_of_flags_gives_its_logits_and_is_fine_tuned(sto
     assert (now - then).norm() < 1e-4 * then.norm()
     usual = {"device": "cpu", "precision": "fp32", "verbose": False}
     assert sc.train("set.npz", start_from=f"mix-{mix}.pt", **usual)[1]["failed"] != "blew up"
+
+
+def scores_as_it_did(checkpoint, script=None):
+    net, record = sc.load_checkpoint(checkpoint, script=script)
+    data = sc.load_data("set.npz")
+    logits = logits_of(net, record, data.test_images, "cpu", "auto")
+    loss = ImageScores.of(logits, data.test_labels).loss
+    return loss == pytest.approx(record["test_loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("release", ["7f58191"])
+def test_an_edited_copy_of_the_old_script_loads_its_net_but_does_not_train(stored):
+    script = shutil.copy("relu.txt", "relu.py")  # that release's main.py, with a ReLU in its stem
+    assert scores_as_it_did("relu.pt", script)
+    typed = python(script, "--load", "relu.pt", "--data", "set.npz", cwd=stored, env=WITH_PACKAGE)
+    assert typed.returncode == 0 and "Accuracy" in typed.stdout
+    with pytest.raises(sc.BadInput, match="make your edit again"):
+        train("set.npz", script=script)
+    typed = python(script, *pin.WHERE, cwd=stored, env=WITH_PACKAGE)
+    assert typed.returncode == 2 and "make your edit again" in typed.stderr
+    assert typed.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("release", ["7f58191"])
+@pytest.mark.stock
+def test_a_net_that_adds_its_shortcut_twice_still_loads(stored):
+    assert scores_as_it_did("two-shortcuts.pt")  # fast.py --third-conv --residual
 
 
 @pytest.mark.parametrize("release", RELEASES[2:])

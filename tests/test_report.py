@@ -43,7 +43,7 @@ def test_a_full_folder_where_user_text_stays_text(tiny, tmp_path):
         sweep.sweep([*question.split(), "--runs", "2", *usual, "epochs=1", "validation=0.5"])
     html, plots = page(tmp_path)
     assert len(plots) == 3 + 2 + 7 + 8 and "Left out" not in html
-    assert sum("estimated A100 seconds" in text for text in (html, *plots)) == 2
+    assert sum("simulated A100 seconds" in text for text in (html, *plots)) == 2
     exported = Counter(path.suffix for path in (tmp_path / "report").iterdir())
     assert exported == {".pdf": len(plots), ".csv": 6, ".tex": 6}
     assert all(path.read_bytes()[:5] == b"%PDF-" for path in tmp_path.glob("report/*.pdf"))

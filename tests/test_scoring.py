@@ -22,7 +22,7 @@ X, Y = arrays(30)
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory):
     path = tmp_path_factory.mktemp("net") / "net.pt"
-    sc.save_checkpoint(path, *train(arrays(60, seed=1)))
+    sc.save_checkpoint(path, *train(arrays(60, seed=1), tta_share=1.0))  # as `predict` has it
     return path
 
 

@@ -36,7 +36,9 @@ def test_every_id_names_the_callers_own_row(tiny, tmp_path, form, changes):
         trained.update(run.batch.ids.tolist())
 
     trained = set()
-    net, record = train(given[form], augment=keep, callback=check, tta_share=1.0, **STILL, **changes)
+    net, record = train(
+        given[form], augment=keep, callback=check, tta_share=1.0, **STILL, **changes
+    )
     own_test_set = form in ("Data", "four arrays") and not changes
     scored = (tiny.test_images if own_test_set else images)[record["scored_ids"]]
     torch.testing.assert_close(sc.predict(net, record, scored, "cpu"), record["logits"])

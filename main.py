@@ -54,13 +54,13 @@ Hyp = dict[str, Any]
 # Times are fractions of the run, from 0 to 1, so the whole recipe stretches with `epochs`.
 hyp: Hyp = {
     # Data
-    "epochs": 12.2,  # passes over the training set; fractions count
+    "epochs": 12.1,  # passes over the training set; fractions count
     "batch_size": 1024,  # large enough to fill an A100
     "translate": 2,  # crops shift by up to this many pixels
     "mirror": True,  # flip images left to right, in training and at test time
     "alternate_mirror": True,  # flip by turns, so that two epochs show both sides of each image
     "brightness": 0.14,  # add up to this much to an image, in standard deviations
-    "contrast": 0.13,  # multiply an image by 1 plus or minus up to this much
+    "contrast": 0.2,  # multiply an image by 1 plus or minus up to this much
     "cutmix": 3,  # side of the square that is pasted in from another image; 0 is off
     "cutmix_from": 0.6,  # CutMix waits until the net starts to overfit
     "start_scale": 0.75,  # a step at 24 pixels costs half of one at 32; 1 is off
@@ -74,7 +74,7 @@ hyp: Hyp = {
     "dirac": True,  # convolutions start as the identity, so that depth does not slow the start
     "whiten": True,  # decorrelate 2x2 patches of pixels in the first layer
     "whiten_images": 5000,  # plenty to fit a 12x12 matrix to; 0 is all
-    "whiten_eps": 5e-4,  # keeps the weakest patterns, mostly noise, from being blown up
+    "whiten_eps": 0.01,  # keeps the weakest patterns, mostly noise, from being blown up
     "both_signs": True,  # pass each pattern on with its negative; if not, a 1x1 layer mixes them
     "widen_stem": 0.5,  # that 1x1 layer's channels, over `width`
     "bn_momentum": 0.4,  # high, because the weights move fast

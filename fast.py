@@ -179,7 +179,7 @@ class SpeedyResNet(nn.Module):
             Group(second, third, h),  # (B, 256, 3, 3)
         )
         self.head = nn.Linear(third, classes, bias=False)
-        self.logit_scale = h["logit_scale"] / third  # so that one `lr` suits every width
+        self.logit_scale = h["logit_scale"] / third  # a mean over the features, and not a sum
 
         self.set_filters(torch.eye(4 * channels))  # until `make_net` fits the whitening
         self.whiten.weight.requires_grad = False
@@ -231,7 +231,7 @@ def crop(images: Tensor, flipped: Tensor, reach: int) -> Tensor:
 
 
 def cutmix(images: Tensor, targets: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """Paste in a square from the batch's previous image, and mix the two labels by area."""
+    """Paste in a square from the previous image, and mix the two labels by area."""
     count, _, height, width = images.shape
     top = torch.randint(height - side + 1, (count, 1, 1, 1), device=images.device)
     left = torch.randint(width - side + 1, (count, 1, 1, 1), device=images.device)
@@ -571,7 +571,8 @@ def warm_up(data: Data, h: Hyp) -> None:
     """A short throwaway run meets every shape, so that tuning for each stays off the clock."""
     torch.backends.cudnn.benchmark = True  # try each way to convolve once, and keep the fastest
     net = make_net(data, h)
-    few = data._replace(train_images=data.train_images[: 4 * h["batch_size"]])
+    rows = slice(4 * h["batch_size"])
+    few = data._replace(train_images=data.train_images[rows], train_labels=data.train_labels[rows])
     list(train_steps(net, few, h))
     predict(net, data.test_images, h)
 
@@ -600,7 +601,7 @@ def speedrun(data: Data, seed: int = 0, **changes: Any) -> Result:
     per_epoch, _ = schedule(data, h)
     epoch, seconds, history, started = 0.0, 0.0, [], now(device)
     net = make_net(data, h)
-    torch.manual_seed(seed)  # again, so that another net still gets the same batches
+    torch.manual_seed(seed)  # again, so that another net leaves the batches' random numbers alone
     steps = train_steps(net, data, h)
     while losses := list(itertools.islice(steps, per_epoch)):
         seconds += now(device) - started  # the table is off the clock

@@ -13,7 +13,7 @@ A run is 0.33 PFLOP of work. It took 5.0 s on an H100, and 2.6 s with the packag
 In a notebook, paste the file, and then call `run = speedrun(load_cifar10(), epochs=5)`.
 To try an idea, define `make_net`, `batches`, `make_criterion` or `make_optimizers` again.
 
-It is ordinary SGD on shuffled batches, for about 600 steps. Four things make those enough:
+It is ordinary SGD on shuffled batches, for about 600 steps. Four things make it quick:
 
 1. The first layer whitens the pixels, so that every pattern in them is learnt equally fast.
 2. Each convolution starts by passing its input on, so that the net learns from its first step.
@@ -228,7 +228,7 @@ def jitter(images: Tensor, h: Hyp) -> Tensor:
 
 
 def cutmix(images: Tensor, targets: Tensor, side: int) -> tuple[Tensor, Tensor]:
-    """Paste in a square from the batch's previous image, and mix the two labels by area."""
+    """Paste in a square from the previous image, and mix the two labels by area."""
     count, _, height, width = images.shape
     top = torch.randint(height - side + 1, (count, 1, 1, 1), device=images.device)
     left = torch.randint(width - side + 1, (count, 1, 1, 1), device=images.device)
@@ -438,7 +438,8 @@ def warm_up(data: Data, h: Hyp) -> None:
     """A short throwaway run meets every shape, so that tuning for each stays off the clock."""
     torch.backends.cudnn.benchmark = True  # try each way to convolve once, and keep the fastest
     net = make_net(data, h)
-    few = data._replace(train_images=data.train_images[: 4 * h["batch_size"]])
+    rows = slice(4 * h["batch_size"])
+    few = data._replace(train_images=data.train_images[rows], train_labels=data.train_labels[rows])
     list(train_steps(net, few, h))
     predict(net, data.test_images, h)
 
@@ -467,7 +468,7 @@ def speedrun(data: Data, seed: int = 0, **changes: Any) -> Result:
     per_epoch, _ = schedule(data, h)
     epoch, seconds, history, started = 0.0, 0.0, [], now(device)
     net = make_net(data, h)
-    torch.manual_seed(seed)  # again, so that another net still gets the same batches
+    torch.manual_seed(seed)  # again, so that another net leaves the batches' random numbers alone
     steps = train_steps(net, data, h)
     while losses := list(itertools.islice(steps, per_epoch)):
         seconds += now(device) - started  # the table is off the clock

@@ -29,7 +29,8 @@ def test_every_example_runs(tmp_path, monkeypatch, capfd):
         else:
             subprocess.run(["bash", "-ec", code], check=True)
     said = capfd.readouterr().out
-    trained, loaded = re.findall(r"Accuracy (\S+)", said)[-2:]
+    trained = re.findall(r"Accuracy (\S+), in", said)[-1]  # the line after it is without TTA
+    loaded = re.findall(r"Accuracy (\S+) on", said)[-1]
     assert trained == loaded
     for words in ("AdamW 3 runs", "[1000, 10]", "0.png\tcoarse rows", "This is coarse columns"):
         assert words in said

@@ -54,7 +54,7 @@ Hyp = dict[str, Any]
 # Times are fractions of the run, from 0 to 1, so the whole recipe stretches with `epochs`.
 hyp: Hyp = {
     # Data
-    "epochs": 13.0,  # passes over the training set; fractions count
+    "epochs": 14.0,  # passes over the training set; fractions count
     "batch_size": 1024,  # large enough to fill an A100
     "translate": 2,  # crops shift by up to this many pixels
     "mirror": True,  # flip images left to right, in training and at test time

@@ -1,13 +1,15 @@
 """Write DIR/report.html about whatever DIR holds, and its figures and tables into DIR/report/."""
 
 import base64
+import contextlib
+import functools
 import html
 import io
 import json
 import re
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -67,7 +69,15 @@ def picture(question: str, figure: Figure | None) -> Part:
     if figure is None:
         return Part()
     figure.savefig(svg := io.BytesIO(), format="svg", metadata={"Date": None})
-    figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.filterwarnings("always", "Glyph")
+        figure.savefig(pdf := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+    codes = {
+        code for warning in caught for code in re.findall(r"Glyph (\d+)", str(warning.message))
+    }
+    if letters := "".join(sorted(chr(int(code)) for code in codes)):
+        way_out = "set font.family in a matplotlibrc, or use other names"
+        say(f'The font in the PDF of "{question}" lacks {letters[:20]}; {way_out}.')
     source = "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
     name, caption = "-".join(re.findall(r"\w+", question.lower())), escape(question)
     inside = f'<figcaption>{caption}</figcaption><img alt="{caption}" src="{source}">'
@@ -89,11 +99,20 @@ def section(title: str, text: str, *parts: Part) -> Part:
     return Part(f"<h2>{escape(title)}</h2><p>{escape(text)}</p><section>{body}</section>", files)
 
 
+usual_settings = functools.cache(settings)
+
+
 def setting_of(record: dict[str, Any]) -> str:
     recipe = record.get("recipe", "speedy")
-    usual, h = settings(migrations.recipe_of(record)), migrations.settings_of(record)
+    usual, h = usual_settings(migrations.recipe_of(record)), migrations.settings_of(record)
     changed = {key: value for key, value in h.items() if value not in (usual.get(key), None)}
-    what = [record.get("data"), recipe, describe(changed), record.get("precision")]
+    what = [
+        record.get("arm"),
+        record.get("data"),
+        recipe,
+        describe(changed),
+        record.get("precision"),
+    ]
     own = [f"{piece}={name}" for piece, name in record.get("own", {}).items()]
     if record.get("custom") and not own:
         own = ["own model or optimizer"]
@@ -102,13 +121,15 @@ def setting_of(record: dict[str, Any]) -> str:
     return ", ".join(str(word) for word in [*what, *own] if word)
 
 
-def circumstances(record: dict[str, Any]) -> dict[str, str]:
-    """All else that must be equal for runs to be pooled, in words."""
-    exact = record["hyp"]  # `setting_of` rounds its numbers
+def circumstances(record: dict[str, Any], files: Collection[str]) -> dict[str, str]:
+    """All else that must be equal for runs to be pooled, in words. All of them read `files`."""
+    exact, code = record["hyp"], str(record.get("source_hash"))  # `setting_of` rounds its numbers
     return {
         "images": "x".join(map(str, record.get("image_shape", ()))),
         "data": digest([record.get("data_hash"), record.get("classes")])[:8],
-        "code": str(record.get("source_hash"))[:8],
+        "code": code if code.startswith("unknown") else code[:8],
+        "files": digest({name: record["files"][name] for name in files})[:8],
+        "torch": str(record.get("versions", {}).get("torch")),
         "settings": digest(exact)[:8],
     }
 
@@ -121,7 +142,8 @@ def pooled(records: list[dict[str, Any]]) -> plots.Groups:
         alike.setdefault(setting_of(record) + alone, []).append(record)
     groups: dict[str, dict[Any, dict[str, Any]]] = {}
     for setting, runs in alike.items():
-        facts = [circumstances(run) for run in runs]
+        files = set.intersection(*(set(run.get("files", ())) for run in runs))
+        facts = [circumstances(run, files) for run in runs]
         telling = [key for key in facts[0] if len({fact[key] for fact in facts}) > 1]
         for run, fact in zip(runs, facts, strict=True):
             name = ", ".join([setting, *(f"{key} {fact[key]}" for key in telling)])
@@ -138,7 +160,7 @@ def curves(groups: plots.Groups) -> list[Part]:
     ]
 
 
-def runs_section(records: list[dict[str, Any]]) -> Part:
+def runs_section(records: list[dict[str, Any]], title: str = "Runs") -> Part:
     by_setting = pooled(records)
     text = "Lines are means over the seeds; bands are their 95% intervals."
     if repeats := len(records) - sum(map(len, by_setting.values())):
@@ -151,10 +173,13 @@ def runs_section(records: list[dict[str, Any]]) -> Part:
         groups[f"#{number}"] = runs
         verdict = summary(scores, target(runs[0])) if scores[1:] else f"1 run: {scores[0]:.2%}"
         rows.append([f"#{number}", setting, verdict])
+    if len(groups) > plots.MOST_SHOWN:
+        text += f" The figures show the {plots.MOST_SHOWN} most accurate settings."
+        groups = plots.most_accurate(groups, plots.MOST_SHOWN)
     aims = " or ".join(f"{aim:.0%}" for aim in plots.targets(groups))
     question = f"Do the runs pass {aims}?" if aims else "How far apart are the runs?"
     return section(
-        "Runs",
+        title,
         text,
         table(rows),
         picture(question, plots.accuracies(groups)),
@@ -204,11 +229,24 @@ def file_section(path: Path) -> Part:
     return section(title, answer["setting"], plot, words, *more)
 
 
+def unanswered(swept: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
+    """The runs of sweeps that no answer shows."""
+    shown, has_old_answers = set[str](), False  # those of 0.3.0 do not list their runs
+    for path in (path for kind in QUESTIONS for path in folder.glob(f"{kind}-*.json")):
+        with contextlib.suppress(BadInput), blame(path):  # its own section tells of that
+            keys = json.loads(path.read_bytes()).get("run_keys")
+            shown, has_old_answers = shown | set(keys or ()), has_old_answers or keys is None
+    left = [run for run in swept if str(run.get("run")) not in shown]
+    return [run for run in left if "files" in run or not has_old_answers]
+
+
 def sections(folder: Path) -> Iterator[tuple[str, Part]]:
     """Each with the name that its files start with."""
     records = read_results(folder / "results.jsonl", runs_only=True)
-    if records := [record for record in records if "arm" not in record]:  # a sweep has its section
-        yield "runs", runs_section(records)
+    if single := [record for record in records if "arm" not in record]:
+        yield "runs", runs_section(single)
+    if swept := unanswered([record for record in records if "arm" in record], folder):
+        yield "unfinished", runs_section(swept, "Runs of unfinished sweeps")
     kinds = "dynamics", "collect", *QUESTIONS
     paths = [p for kind in kinds for p in sorted(folder.glob(f"{kind}-*.json"))]
     for path in paths + sorted(folder.glob("*.pt"))[:1]:  # seeds share their whitening

@@ -215,6 +215,7 @@ def sweep(argv: Sequence[str] | None = None) -> None:
         if any(record.get("source_hash") not in ours for record in runner.store.records()):
             runner.note("This study also has runs of other code. They stay, but do not count.")
     answer |= {"scripts": runner.kept} if runner.kept else {}
+    answer["run_keys"] = sorted({key for key, _ in runner.used})
     rows, conclusion = tables.TABLES[args.command](answer)
     setting = escaped(
         f"{runner.data.name}, {describe(base)}, {runner.precision}, {args.runs} seeds"

@@ -26,28 +26,40 @@ PACKAGE = Path(__file__).resolve().parent
 KERNELS = PACKAGE.with_name("speedy_kernels")
 # PyTorch imports `logging` as a process begins, and a log record tells how long ago that was.
 STARTED_AT = time.time() - logging.makeLogRecord({}).relativeCreated / 1000
-_TRAINING = "hyperparameters presets scripts runs/* data/selection data/splits".split()
+_TRAINING = "hyperparameters presets scripts runs/*".split()
+_TRAINING += "data/selection data/splits data/near_copies".split()
 # They are read now, while they are being imported, since they may be edited before the first run.
 _OUR_CODE = [file.read_bytes() for name in _TRAINING for file in sorted(PACKAGE.glob(f"{name}.py"))]
 _OUR_CODE += [file.read_bytes() for file in sorted(KERNELS.glob("*.py"))]
-_LIBRARIES = PACKAGE, KERNELS, sysconfig.get_path("stdlib"), site.getusersitepackages()
+_LIBRARIES = [PACKAGE, KERNELS, Path(sysconfig.get_path("stdlib")).resolve()]
+_LIBRARIES += [Path(site.getusersitepackages()).resolve()]
 
 _executed_text: weakref.WeakKeyDictionary[ModuleType, bytes | None] = weakref.WeakKeyDictionary()
 
 
 @functools.cache
 def syntax(source: str | bytes) -> bytes:
-    """Comments and layout change no run."""
-    return ast.unparse(ast.parse(source)).encode()
+    """Comments, docstrings and layout change no run."""
+    tree = ast.parse(source)
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            if ast.get_docstring(node) is not None:
+                del node.body[0]
+    return ast.unparse(tree).encode()
+
+
+def is_a_librarys(file: Path) -> bool:
+    installed = {"site-packages", "dist-packages"} & {*file.parts, *file.resolve().parts}
+    return bool(installed) or any(map(file.resolve().is_relative_to, _LIBRARIES))
 
 
 def _is_own(file: str | None) -> bool:
     """Whether this is the user's Python, and not a library's."""
-    if not str(file).endswith(".py"):
-        return False
-    path = Path(str(file)).resolve()
-    installed = {"site-packages", "dist-packages"} & set(path.parts)
-    return not installed and not any(path.is_relative_to(Path(p).resolve()) for p in _LIBRARIES)
+    return str(file).endswith(".py") and not is_a_librarys(Path(str(file)))
+
+
+def is_own(module: Any) -> bool:
+    return _is_own(getattr(module, "__dict__", {}).get("__file__"))
 
 
 def _imported_names(source: str | bytes, package: str | None) -> Iterator[str]:
@@ -85,7 +97,7 @@ def own_modules(source: str | bytes, names: dict[str, Any]) -> list[ModuleType]:
             modules += _own_modules_on_the_way_to(name)
         for module in filter(None, modules):
             is_new = module not in found and vars(module) is not names
-            if is_new and _is_own(vars(module).get("__file__")):
+            if is_new and is_own(module):
                 found.append(module)
                 pending.append((Path(str(module.__file__)).read_bytes(), vars(module)))
     return found

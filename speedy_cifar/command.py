@@ -141,7 +141,7 @@ def parse(argv: Sequence[str], given: Script) -> tuple[argparse.Namespace, Hyp]:
         raise BadInput(f"unrecognized arguments: {' '.join(unknown)}; {way_out}")
     overrides = {key: vars(args).pop(f"hyp.{key}") for key in defaults(script)}
     overrides = {key: value for key, value in overrides.items() if value is not None}
-    h = full_settings(recipe, script, (start.settings if start else {}) | overrides)
+    h = full_settings(recipe, script, overrides, start and start.settings)
     choose_device(args.device, args.precision, script)
     for key, least in (("runs", 1), ("seed", 0), ("eval_every", 0)):
         if not least <= (getattr(args, key) or 0) < 2**32:
@@ -150,7 +150,8 @@ def parse(argv: Sequence[str], given: Script) -> tuple[argparse.Namespace, Hyp]:
     if conflicts := _conflicts(options, overrides):
         parser.error("; ".join(conflicts))
     refuse_idle(overrides, [h])
-    args.recipe, args.script, args.given, args.start_from = recipe, script, given, start
+    args.recipe = args.recipe if args.load else recipe  # a checkpoint has its own
+    args.script, args.given, args.start_from = script, given, start
     return args, overrides
 
 

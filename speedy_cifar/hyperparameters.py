@@ -112,16 +112,22 @@ def other_home(key: str) -> str | None:
     return None
 
 
-def full_settings(recipe: str, script: Script, overrides: Hyp) -> Hyp:
-    """`hyp`, then the recipe, then the overrides, each value checked."""
-    hyp = defaults(script)
-    h = hyp | RECIPES[recipe].changes | used_settings(overrides)
+def full_settings(recipe: str, script: Script, overrides: Hyp, inherited: Any = None) -> Hyp:
+    """`hyp`, then the recipe, a checkpoint's settings and the overrides, each value checked."""
+    hyp, overrides = defaults(script), used_settings(overrides)
+    base = hyp | RECIPES[recipe].changes | used_settings(inherited or {})
+    h = base | overrides
     for key in h.keys() - hyp.keys():
         guess = difflib.get_close_matches(key, hyp, n=1, cutoff=0)[0]
         way_out = other_home(key) or f"did you mean {guess!r}?"
         raise BadInput(f"{script.file} has no setting {key!r}; {way_out}")
     h = {key: _in_type_of(hyp[key], key, value) for key, value in h.items()}
     check_values(h, script)
+    if "batch_size" in overrides:  # the script suits the learning rates to it
+        script.require_trainable()
+        h = script.with_changes(
+            h | {"batch_size": base["batch_size"]}, {k: h[k] for k in overrides}
+        )
     return h
 
 

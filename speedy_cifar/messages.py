@@ -2,11 +2,17 @@
 
 import contextlib
 import io
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tqdm import tqdm
+
+# A parser cannot tell a damaged file from a sound one of another kind.
+_EITHER = "check that it is whole, and the right kind of file"
+# Controls, line breaks, marks that reorder the text, and bytes that are not text.
+_HARMFUL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class BadInput(ValueError):
@@ -22,8 +28,8 @@ class Refusal(ValueError):
 
 
 @contextlib.contextmanager
-def blame(path: object, way_out: str = "it seems damaged, so get a good copy") -> Iterator[None]:
-    """Parsers fail in many ways on a damaged file. Turn them all into one line that names it."""
+def blame(path: object, way_out: str = _EITHER) -> Iterator[None]:
+    """Parsers fail in many ways. Turn them all into one line that names the file."""
     try:
         yield
     except (BadInput, MemoryError):
@@ -45,7 +51,7 @@ def brief(error: BaseException) -> str:
 
 def escaped(text: object) -> str:
     """A name's control characters must not reach a terminal, nor break a line or a table."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+    return _HARMFUL.sub(lambda found: repr(found[0])[1:-1], str(text))
 
 
 def show(*texts: object, file: Any = None) -> None:

@@ -14,13 +14,17 @@ from types import ModuleType
 from typing import Any
 from urllib.request import url2pathname
 
-from speedy_cifar import code_hash
+import torch
+
+from speedy_cifar import code_hash, files_read
 from speedy_cifar.code_hash import KERNELS, PACKAGE
 from speedy_cifar.messages import BadInput, blame
 from speedy_cifar.presets import RECIPES, SCRIPTS, Hyp
 
 _NEEDED = "RECIPE hyp Data check_settings make_net predict".split()  # to load a checkpoint
-_NEEDED_TO_TRAIN = "accelerated logits_of schedule speedrun train_steps warm_up".split()
+_NEEDED_TO_TRAIN = (
+    "accelerated logits_of schedule speedrun train_steps warm_up with_changes".split()
+)
 _BY_HASH: dict[str, "Script"] = {}  # every script that has trained or loaded a net in this process
 _BY_PATH: dict[Path, "Script"] = {}
 
@@ -66,7 +70,10 @@ class Script:
         """`text`, if it is known, is what was executed to make `names`."""
         _stock_folder()  # it refuses a stale install
         self.names, self.text = names, text
-        self.file = Path(names.get("__file__") or "your notebook").name
+        path = Path(names.get("__file__") or "your notebook").resolve()
+        self.file, self.folder = path.name, path.parent
+        self.files: files_read.Hashes = {}  # the user's, that it has read so far
+        self._imported: dict[str, ModuleType] = {}  # the user's modules that its runs have imported
         self._require(_NEEDED)
         if names["RECIPE"] not in SCRIPTS:
             raise BadInput(f"the RECIPE of {self.file} must stay {' or '.join(map(repr, SCRIPTS))}")
@@ -109,12 +116,47 @@ class Script:
     def set_to(self, h: Hyp) -> Iterator[Hyp]:
         """Put settings into `hyp` for a while, as the script's own `main` does with its flags."""
         hyp, before = self.hyp, dict(self.hyp)
-        sys.modules.update({module.__name__: module for module in self.modules})
         try:
             hyp.update({key: h[key] for key in hyp if key in h})
-            yield dict(hyp)
+            with self._own_imports():
+                yield dict(hyp)
         finally:
             hyp.update(before)
+
+    @contextlib.contextmanager
+    def _own_imports(self) -> Iterator[None]:
+        """It finds the modules beside it, and not those of another script with the same names."""
+        if self.text is None:  # a notebook has its own path and modules
+            yield
+            return
+        _forget_modules()
+        sys.modules.update(self.all_modules)
+        earlier = set(sys.modules)
+        try:
+            with _first_on_the_path(self.folder):
+                yield
+        finally:
+            self.adopt(sys.modules.keys() - earlier)
+
+    def adopt(self, imported: set[str]) -> None:
+        """Keep the user's modules among these, which it has just imported."""
+        for name in imported:
+            if code_hash.is_own(sys.modules[name]) and not name.startswith(("speedy_", "lab.")):
+                self._imported[name] = sys.modules[name]
+
+    @property
+    def all_modules(self) -> dict[str, ModuleType]:
+        return {module.__name__: module for module in self.modules} | self._imported
+
+    def noting_files(self) -> contextlib.AbstractContextManager[Any]:
+        return files_read.noted_in(self.files, self.folder)
+
+    def could_repeat(self, record: dict[str, Any]) -> bool:
+        """Whether a stored run was made by this code, with the same files and the same torch."""
+        if record.get("source_hash") != self.source_hash:
+            return False
+        same_torch = record.get("versions", {}).get("torch") == torch.__version__
+        return same_torch and files_read.are_unchanged(record.get("files", {}), self.folder)
 
     @contextlib.contextmanager
     def defining(self, **values: Any) -> Iterator[None]:
@@ -133,6 +175,21 @@ def around(functions: dict[str, Any], owner: Any, *names: str) -> dict[str, Call
     return {name: functools.partial(getattr(owner, name), functions[name]) for name in present}
 
 
+@contextlib.contextmanager
+def _first_on_the_path(folder: Path) -> Iterator[None]:
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _forget_modules() -> None:
+    for script in _BY_PATH.values():
+        for name in script.all_modules:
+            sys.modules.pop(name, None)
+
+
 def _execute(path: Path, name: str) -> Script:
     """From its text, so that what is hashed is what runs. It finds the modules beside it."""
     text, started = path.read_bytes(), time.time()
@@ -140,12 +197,13 @@ def _execute(path: Path, name: str) -> Script:
     module = sys.modules[name] = ModuleType(name)
     module.__file__ = str(path)
     linecache.cache.pop(str(path), None)
-    sys.path.insert(0, str(path.parent))
-    try:
+    files: files_read.Hashes = {}
+    with _first_on_the_path(path.parent), files_read.noted_in(files, path.parent):
         exec(compile(text, path, "exec"), vars(module))
-        return Script(vars(module), text, lambda own: earlier.get(own.__name__, started))
-    finally:
-        sys.path.remove(str(path.parent))
+        script = Script(vars(module), text, lambda own: earlier.get(own.__name__, started))
+    script.files = files
+    script.adopt(sys.modules.keys() - earlier)
+    return script
 
 
 @functools.cache
@@ -158,14 +216,16 @@ def _stock(recipe: str) -> Script:
 
 
 def _from_file(path: Path) -> Script:
-    """It is executed again whenever it, or a module of the user's that it imports, has changed."""
+    """It is executed again whenever it, or a file of the user's that it has read, has changed."""
     if known := _BY_PATH.get(path):
         files = [path, *(Path(str(module.__file__)) for module in known.modules)]
         if [file.read_bytes() for file in files] == known.texts:
-            return known
+            if files_read.are_unchanged(known.files, known.folder):
+                return known
     # Those modules may have changed, or another script may have its own of the same names.
-    for script in _BY_PATH.values():
-        for module in script.modules:
+    _forget_modules()
+    if names := names_if_running(path):  # nobody saw what its modules read when it started
+        for module in code_hash.own_modules(path.read_bytes(), names):
             sys.modules.pop(module.__name__, None)
     importlib.invalidate_caches()
     name = f"speedy_script_{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}"

@@ -40,7 +40,9 @@ def test_a_short_run_has_the_whole_ones_mix_of_shapes(tiny, recipe, monkeypatch,
     h = sc.settings(recipe, width=2, batch_size=8) | {"precision": "fp32"}
     run = timing.Training(script, timing.on_device(tiny, "cpu"), h)
     short, steps = run.seconds(is_short=True), len(pixels)
-    assert short == pytest.approx(run.seconds(is_short=False), rel=0.03) and steps == 12
+    assert short == pytest.approx(run.seconds(is_short=False), rel=0.03) and steps == round(
+        h["epochs"]
+    )
 
 
 def test_the_benchmark_runs_and_leaves_a_trace(tiny_file, tmp_path, capsys, monkeypatch, trained):

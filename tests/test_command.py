@@ -204,10 +204,31 @@ def test_a_saved_run_scores_the_same_again(command, tiny_file, tmp_path, capsys)
     assert f"Accuracy {accuracy:.2%} on 40" in capsys.readouterr().out
 
 
-def test_a_failed_save_keeps_the_old_file(tmp_path, capsys):
+def test_a_failed_save_keeps_the_old_file(tiny, tmp_path, capsys):
     (path := tmp_path / "net.pt").write_bytes(b"old")
+    net, record = train(tiny)
     with pytest.raises((AttributeError, TypeError), match="pickle|local"):
-        sc.save_checkpoint(path, torch.nn.Linear(1, 1), {"unsavable": (x for x in [])})
+        sc.save_checkpoint(path, net, record | {"unsavable": (x for x in [])})
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
     assert main(["--load", str(path)]) == 2
     one_line(capsys, path)
+
+
+def test_predict_takes_an_archive_and_prints_names_as_they_are(tiny, tmp_path, capsys):
+    sc.save_checkpoint(net := str(tmp_path / "net.pt"), train(tiny))
+    names = ["9.41\u202fAM.png", "a\xa0b.png", "👩\u200d🔬.png"]
+    (tmp_path / "new").mkdir()
+    for name in (*names, "z\x1b[2J\u202e.png"):
+        Image.new("RGB", (9, 9)).save(tmp_path / "new" / name)
+    for path in (tmp_path / "new", shutil.make_archive(tmp_path / "new", "zip", tmp_path / "new")):
+        assert main(["--load", net, "--predict", str(path)]) == 0
+        printed = {line.split("\t")[0] for line in capsys.readouterr().out.splitlines()}
+        assert printed == {f"{path}/{name}" for name in (*names, r"z\x1b[2J\u202e.png")}
+
+
+@pytest.mark.parametrize("flag", ["--predict", "--load", "--data"])
+def test_a_sound_file_of_another_kind_is_not_called_damaged(tiny, tmp_path, capsys, flag):
+    sc.save_checkpoint(net := str(tmp_path / "net.pt"), train(tiny))
+    (other := tmp_path / "notes.md").write_text("A plan.\n")
+    assert main([*["--load", net] * (flag == "--predict"), flag, str(other)]) == 2
+    assert not re.search("damaged|good copy", one_line(capsys, "notes.md"))

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.io
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -261,3 +262,46 @@ def test_the_memory_is_that_of_the_processs_own_cgroup(tmp_path, monkeypatch, li
     monkeypatch.setattr(sets, "_CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr(sets, "_CGROUP_ROOT", tmp_path)
     assert sets.ram() == 123456
+
+
+def as_matlab(path, contents):
+    columns = {key: np.reshape(value, (len(value), -1)) for key, value in contents.items()}
+    scipy.io.savemat(f"{path}.mat", columns)
+
+
+def pickled_again(path, contents):
+    """Python 3 and NumPy 2 have other names, and a list of an array's items keeps their type."""
+    lists = {key: value if key == "data" else list(value) for key, value in contents.items()}
+    path.write_bytes(pickle.dumps(lists))
+
+
+@pytest.mark.parametrize("write", [as_matlab, pickled_again])
+@pytest.mark.parametrize("count", [10, 100])
+def test_cifars_other_versions_are_read(tmp_path, write, count):
+    x, y = arrays(120, classes=count)
+    wanted = sc.load_data(write_cifar(tmp_path / "bin", x, y, count))
+    fine, names = "fine_" * (count == 100), np.array([f"kind {i}" for i in range(count)], object)
+    for path in write_cifar(tmp_path / "other", x, y, count, 4).glob("*"):
+        contents = {key: np.array(value) for key, value in pickle.loads(path.read_bytes()).items()}
+        path.unlink()
+        write(path, contents)
+    write(tmp_path / "other" / ("meta" if fine else "batches.meta"), {f"{fine}label_names": names})
+    found = sc.load_data(tmp_path / "other")
+    assert all(map(torch.equal, found[:4], wanted[:4])) and found.classes == list(names)
+
+
+def test_a_folder_in_cifars_layout_has_its_own_class_names(tmp_path):
+    folder, names = write_cifar(tmp_path / "own", *arrays()), [f"kind {i}" for i in range(10)]
+    (folder / "batches.meta.txt").write_text("\r\n".join([*names, "", ""]), "utf-8-sig")
+    archive = shutil.make_archive(tmp_path / "own", "tar", folder)
+    assert sc.load_data(folder).classes == sc.load_data(archive).classes == names
+
+
+@pytest.mark.parametrize("beside", ["notes/plan.md", "notes/plan.txt", "notes/screenshot.png"])
+def test_an_archive_is_found_beside_an_unrelated_folder(tmp_path, beside):
+    loose = write_folders(tmp_path / "loose", *arrays(classes=3))
+    shutil.make_archive(tmp_path / "set/all", "zip", loose)
+    (tmp_path / "set/notes").mkdir()
+    picture = next(loose.rglob("*.png")).read_bytes()
+    (tmp_path / "set" / beside).write_bytes(picture if beside.endswith("png") else b"A plan.\n")
+    assert sc.load_data(tmp_path / "set").classes == ["0", "1", "2"]

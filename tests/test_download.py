@@ -5,6 +5,7 @@ import hashlib
 import http.server
 import pickle
 import shutil
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -164,3 +165,26 @@ def test_a_download_cannot_be_found_until_it_is_unpacked(server, monkeypatch):
     monkeypatch.setattr(utils, "extract_archive", watched)
     assert len(sc.load_data().train_labels) == 25
     assert found == [None]
+
+
+@either_loader
+def test_keras_3s_copy_is_found(server, load):
+    shutil.copytree("10", "HOME/.keras/datasets/cifar-10-batches-py-target")
+    assert len(load().train_labels) == 25 and not server.asked
+
+
+def test_a_copy_that_only_the_package_reads_is_found_but_no_project_of_such_a_name(server):
+    Path("cifar-10-a-project").mkdir()
+    write_cifar(Path("KERAS_HOME/datasets/cifar-10-batches-py-target/inside"), X, Y, form=4)
+    assert len(sc.load_data().train_labels) == 25 and not server.asked
+
+
+@either_loader
+def test_a_server_that_goes_silent_ends_the_download(server, load, monkeypatch):
+    real, over = socket.setdefaulttimeout, threading.Event()
+    monkeypatch.setattr(socket, "setdefaulttimeout", lambda seconds: real(seconds and 0.3))
+    monkeypatch.setattr(Handler, "copyfile", lambda *_: over.wait(20))
+    with pytest.raises(ValueError, match="cannot download .*timed out"):
+        load()
+    over.set()
+    assert socket.getdefaulttimeout() is None

@@ -158,3 +158,28 @@ def test_load_and_start_from_use_that_script_or_refuse(upside_down, tiny_file, c
     one_line(capsys, "use the script that saved it")
     assert main(words, script) == 0
     assert flag != "--load" or f"Accuracy {record['accuracy']:.2%}" in capsys.readouterr().out
+
+
+NOISY_LOADER = """hyp["noise"] = 0.0
+plain = load_cifar10
+def load_cifar10(*path):
+    data = plain(*path)
+    data.train_labels[: int(hyp["noise"] * len(data.train_labels))] = 0
+    return data"""
+
+
+def test_a_key_that_the_loader_reads_counts_everywhere(like_cifar, tmp_path, trained):
+    script = written(tmp_path / "mine.py", more=NOISY_LOADER)
+    clean, noisy = (train(like_cifar, script=script, noise=n)[1]["data_hash"] for n in (0, 0.5))
+    assert clean != noisy
+    loaded = sc.load_data(like_cifar, script=script)
+    assert [train(loaded, script=script, noise=n)[1]["data_hash"] for n in (0.5, 0)] == [
+        noisy,
+        clean,
+    ]
+    where = ["--data", str(like_cifar), "--out", str(tmp_path)]
+    assert main([*where, *FLAGS, "--noise", "0.5"], script) == 0
+    assert trained[-1]["data_hash"] == noisy
+    small = f"--device cpu --runs 2 --set {script} width=4 epochs=0.5 validation=0".split()
+    sweep.sweep(["compare", "--b", "noise=0.5", *where, *small])
+    assert {(r["hyp"]["noise"], r["data_hash"]) for r in trained[-4:]} == {(0, clean), (0.5, noisy)}

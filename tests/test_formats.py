@@ -429,7 +429,7 @@ def test_advice_suits_the_error(tmp_path):
     for action, name, advice in (
         (sc.load_data, "one.npz", "add another$"),
         (sc.load_checkpoint, "absent.pt", "check the path"),
-        (sc.load_checkpoint, "cut.pt", "get a good copy$"),
+        (sc.load_checkpoint, "cut.pt", "check that it is whole, and the right kind of file$"),
     ):
         with pytest.raises(sc.BadInput, match=advice):
             action(tmp_path / name)

@@ -71,7 +71,7 @@ def test_ones_own_rate(tiny):
     rates, record = rates_of(tiny, rate=lambda done: 1 - done, make_optimizer=sgd)
     assert rates == pytest.approx([1e-3 * (1 - step / 8) for step in range(8)])
     assert record["hyp"]["lr"] is record["hyp"]["warmup"] is None
-    assert sc.settings(**record["hyp"])["lr"] == sc.settings()["lr"]
+    assert sc.settings(**record["hyp"])["lr"] == sc.settings(batch_size=32)["lr"]
 
 
 def test_a_scheduler_is_honoured_if_it_is_returned_or_stepped(tiny):
@@ -220,3 +220,36 @@ def test_a_record_with_own_pieces_is_stored_and_read_back(tiny, tmp_path):
 def test_the_demos_settings_do_not_override_the_checkpoints_net(saved):
     record = sc.train("demo", start_from=saved[0], subset=0.03, verbose=False)[1]
     assert record["hyp"]["width"] == saved[2]["hyp"]["width"]
+
+
+class TwoModes(torch.optim.SGD):
+    """As Schedule-Free does, it keeps other weights for scoring: here, twice its own."""
+
+    training = None
+
+    def step(self):
+        assert self.training
+        super().step()
+
+    def train(self):
+        self.scale(0.5 if self.training is False else 1, training=True)
+
+    def eval(self):
+        self.scale(2 if self.training else 1, training=False)
+
+    def scale(self, factor, training):
+        self.training = training
+        self.param_groups[0]["params"][0].data *= factor
+
+
+def test_an_optimizer_with_modes_trains_in_one_and_is_scored_in_the_other(tiny):
+    def run(kind):
+        make = lambda net: kind(net.head.parameters(), lr=0.1)  # noqa: E731
+        tested = []
+        callback = lambda run: tested.append(run.test()[0])  # noqa: E731
+        return *train(tiny, make_optimizer=make, callback=callback, eval_every=1), tested
+
+    (net, record, tested), (plain, usual, plain_tested) = run(TwoModes), run(torch.optim.SGD)
+    torch.testing.assert_close(net.head.weight, 2 * plain.head.weight)
+    torch.testing.assert_close(record["logits"], 2 * usual["logits"])
+    torch.testing.assert_close(torch.stack(tested), 2 * torch.stack(plain_tested))

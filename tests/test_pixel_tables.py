@@ -9,7 +9,7 @@ import scipy.io
 import torch
 
 import speedy_cifar as sc
-from tests.datasets import arrays
+from tests.datasets import arrays, write_folders
 
 X, Y = arrays(40, (12, 12), 4)
 ROWS = X.reshape(40, 144)
@@ -104,3 +104,51 @@ def test_a_row_past_the_limit_is_refused(tmp_path):
     (path := tmp_path / "set.csv").write_text("1," * 2_000_000 + "0\n")
     with pytest.raises(sc.BadInput, match="over 1,000,000 cells"):
         sc.load_data(path)
+
+
+@pytest.mark.parametrize("labels", [Y, NAMES[Y]])
+@pytest.mark.parametrize("name, how", [("Total", "sum"), ("合計", "sum"), ("Average", "mean")])
+def test_a_row_of_totals_is_no_image(tmp_path, capsys, labels, name, how):
+    table = frame(labels=labels).astype(object)
+    table.loc[40] = [*table.iloc[:, :-1].agg(how), name]
+    table.to_csv(tmp_path / "set.csv", index=False)
+    assert pairs(tmp_path / "set.csv") == expected(labels)
+    assert "totals or means, as on line 42" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("mark, delimiter", [(",", ","), (",", "\t"), (".", ";")])
+def test_thousands_separators_are_no_decimal_marks(tmp_path, mark, delimiter):
+    deep = frame(16 * ROWS.astype(int))
+    deep.to_csv(tmp_path / "plain.csv", index=False)
+    marked = deep.map(lambda number: f"{number:,}".replace(",", mark))
+    marked.to_csv(tmp_path / "marked.csv", index=False, sep=delimiter)
+    assert pairs(tmp_path / "marked.csv") == pairs(tmp_path / "plain.csv")
+
+
+@pytest.mark.parametrize("mark", ",.")
+def test_three_decimals_are_no_thousands(tmp_path, mark):
+    table = frame(1 + ROWS / 4)
+    table.to_csv(tmp_path / "set.csv", index=False, sep=";", decimal=mark, float_format="%.3f")
+    assert sc.load_data(tmp_path / "set.csv").levels[1] < 300
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("rows", [range(40), range(500, 540), range(120, 0, -3)])
+def test_row_numbers_are_neither_pixels_nor_labels(tmp_path, header, rows):
+    table = frame(labels=NAMES[Y]).rename(columns={"label": "kind"}).set_axis(rows)
+    table.to_csv(path := tmp_path / "set.csv", header=header, index_label="Nr")
+    assert pairs(path) == expected(NAMES[Y])
+    table.drop(columns="kind").to_csv(path, header=header, index_label="Nr")
+    with pytest.raises(sc.BadInput, match="label"):
+        sc.load_data(path)
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(None, None, -1)])
+def test_a_quoted_label_may_have_a_line_break(tmp_path, columns):
+    labels = np.array(["big\ncat", "dog", "hen\n\nor cock", "émeu"])[Y]
+    frame(labels=labels).iloc[:, columns].to_csv(tmp_path / "set.csv", index=False)
+    assert pairs(tmp_path / "set.csv") == expected(labels)
+    write_folders(tmp_path / "files", X, [0] * 40, ["images"])
+    table = pd.DataFrame({"file": [f"{i}.png" for i in range(40)], "label": labels})
+    table.iloc[:, columns].to_csv(tmp_path / "files/labels.csv", index=False)
+    assert pairs(tmp_path / "files") == expected(labels)

@@ -15,7 +15,7 @@ from lab.shared.exports import as_csv, as_latex
 from lab.shared.plots import compare
 from speedy_cifar.command import main
 from speedy_cifar.runs.records import CIFAR10_HASH, append_result
-from tests.helpers import FLAGS, train
+from tests.helpers import FLAGS, SCRIPT, train
 
 NASTY = ["<script>alert(1)</script>", r"$\frac{$", "猫 & dog", "a\x01b", *"efghij"]
 
@@ -120,3 +120,37 @@ def test_escape_codes_in_a_path_reach_no_terminal_page_or_table(tiny_file, tmp_p
     texts = [*capsys.readouterr(), *(file.read_text() for file in files)]
     assert len(files) > 3 and not any("\x1b" in text for text in texts)
     assert "\\x1b[2Jset.npz" in texts[0] and "\\x1b[2Jset.npz" in texts[2]
+
+
+@pytest.mark.filterwarnings("error:constrained_layout")
+def test_many_settings_leave_the_curves_their_axes_and_the_best_their_names(tiny, tmp_path):
+    run = train(tiny, eval_every=1)[1]
+    for i in range(40):
+        changes = {"hyp": run["hyp"] | {"lr": 1.0 + i}, "accuracy": i / 40}
+        append_result(tmp_path / "results.jsonl", run | changes)
+    html, (dots, curves, _) = page(tmp_path)
+    assert html.count("1 run: ") == 40 and "the 30 most accurate" in html
+    assert re.findall(r"#(\d+)", dots) == [str(i) for i in range(11, 41)]
+    assert (
+        re.findall(r"#(\d+)", curves) == [str(i) for i in range(33, 41)] and "22 others" in curves
+    )
+
+
+def test_runs_of_unknown_code_stay_apart(tiny, tmp_path):
+    for seed in range(2):
+        append_result(tmp_path / "results.jsonl", train(tiny, script=vars(SCRIPT), seed=seed)[1])
+    assert page(tmp_path)[0].count("1 run: ") == 2
+
+
+def test_a_sweeps_runs_are_shown_until_it_has_an_answer(tiny_file, tmp_path, patch, capsys):
+    def train_and_look(*arguments, **options):
+        pages.append(page(tmp_path)[0])
+        return real(*arguments, **options)
+
+    real, pages = sc.train, []
+    patch("train", train_and_look)
+    words = "compare --b lr=0.1 --names 基线 new --runs 2 --set width=4 epochs=0.5".split()
+    sweep.sweep([*words, "--data", tiny_file, "--out", str(tmp_path)])
+    assert "unfinished sweeps" in pages[-1] and "2 runs: mean" in pages[-1]
+    assert "unfinished sweeps" not in page(tmp_path)[0]
+    assert "lacks 基线" in capsys.readouterr().err

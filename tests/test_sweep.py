@@ -287,7 +287,7 @@ def test_a_front_of_seconds_is_measured_on_a_gpu(ask, words, trained, monkeypatc
         on(card)
         capsys.readouterr()
         assert exit_status(lambda flag=flag: sweep.sweep(words(f"{question} {flag}"))) == 2
-        one_line(capsys, "timed on cpu without --compile; use a new --out")
+        one_line(capsys, "timed on cpu, and not on", "; use a new --out")
 
 
 def test_a_search_takes_up_the_trial_that_was_interrupted(ask, words, patch):

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +17,14 @@ from speedy_cifar import BadInput, predict, settings, train
 from speedy_cifar.data.selection import Images
 from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import keys_of
+from speedy_cifar.files_read import are_unchanged
 from speedy_cifar.hyperparameters import describe, refuse_idle
 from speedy_cifar.messages import blame, escaped
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import choose_device
 from speedy_cifar.runs.plan import plan
 from speedy_cifar.runs.records import digest, identity
-from speedy_cifar.scripts import script_for
+from speedy_cifar.scripts import Script, script_for
 
 
 def corrupted(labels: Tensor, share: float, classes: int) -> Tensor:
@@ -41,6 +43,15 @@ def random_rows(count: int, kept: int, seed: int) -> Array:
 def write_arrays(path: Path, **arrays: Any) -> None:
     np.savez(file := io.BytesIO(), format=common.FORMAT, **arrays)
     write_whole(path, file.getvalue())
+
+
+def _have_same_files(folder: Path, script: Script) -> bool:
+    """Whether the user's files that these runs read are as they were."""
+    for path in folder.glob("run-*.npz"):
+        with blame(path), np.load(path) as run:
+            if not are_unchanged(json.loads(str(run.get("files", "{}"))), script.folder):
+                return False
+    return True
 
 
 class Collection:
@@ -62,6 +73,8 @@ class Collection:
         rows += [str(keys_of(*self.data[:2])), str(keys_of(*self.data[2:4]))]
         run = identity(script.source_hash, rows, self.h, precision, seed=0)
         self.name = digest([run, args.share, args.corrupt])[:8]
+        while not _have_same_files(args.out / f"collect-{self.name}", script):
+            self.name = digest(self.name)[:8]
         self.folder = args.out / f"collect-{self.name}"
         self.folder.mkdir(exist_ok=True)
         self.seeds = range(args.seed, args.seed + args.runs)
@@ -99,6 +112,7 @@ class Collection:
             test_logits=predict(net, record, self.data.test_images, **self.where).numpy(),
             accuracy=record["accuracy"],
             source_hash=str(record["source_hash"]),
+            files=json.dumps(record["files"]),
         )
 
     def read(self, seed: int) -> dict[str, Array]:

@@ -9,6 +9,7 @@ from matplotlib import colormaps, colors, ticker
 from matplotlib.figure import Figure
 
 from lab.shared import stats, tables
+from speedy_cifar.messages import escaped
 from speedy_cifar.runs.records import target
 
 Groups = dict[str, list[dict[str, Any]]]  # results by setting
@@ -31,11 +32,12 @@ MEASURES = {  # question, the colour bar's label, whether in logs
     "separation": ("Where do the classes come apart?", "nearest-class-mean accuracy", False),
     "ema_distance": ("How far does the net stray from its EMA?", "distance / weight norm", True),
 }
+MOST_SHOWN, MOST_NAMED = 30, 8  # settings in a figure, and in its legend
 PLAIN = ticker.FuncFormatter(lambda value, _: f"{value:g}")
 
 
 def short(text: str, length: int = 24) -> str:
-    text = "".join(letter if letter.isprintable() else " " for letter in text)
+    text = "".join(letter if letter == escaped(letter) else " " for letter in text)
     return text if len(text) <= length else text[: length - 1] + "…"
 
 
@@ -44,25 +46,40 @@ def axes(x: str, y: str, height: float = 3.6) -> tuple[Figure, Any]:
     return figure, figure.add_subplot(xlabel=x, ylabel=y)
 
 
+def most_accurate(groups: Groups, count: int) -> Groups:
+    """They keep their order."""
+    means = {
+        name: np.mean([run.get("accuracy", 0) for run in groups[name]] or [0]) for name in groups
+    }
+    best = sorted(groups, key=lambda name: -means[name])[:count]
+    return {name: runs for name, runs in groups.items() if name in best}
+
+
 def learning_curves(groups: Groups, key: str, label: str, factor: float = 1) -> Figure | None:
-    """Each group's mean over its runs, with the 95% interval of that mean."""
+    """Each group's mean over its runs. The best few have a name, and that mean's 95% interval."""
     figure, ax = axes("epoch", label)
-    for i, (name, records) in enumerate(groups.items()):
+    named, legend = list(most_accurate(groups, MOST_NAMED)), {}
+    for name, records in groups.items():
         by_epoch: dict[float, list[float]] = {}
         for row in (row for record in records for row in record.get("history", ())):
             if row.get(key) is not None:
                 by_epoch.setdefault(row["epoch"], []).append(row[key])
-        if epochs := sorted(by_epoch):
-            most = 1 if factor == 100 else math.inf  # an accuracy's limit
-            ends = [stats.mean_interval(by_epoch[epoch], most) for epoch in epochs]
-            mean, low, high = factor * np.array(ends, dtype=float).T  # one run has no interval
-            ax.plot(
-                epochs, mean, ".-", color=f"C{i}", label=f"{short(name, 40)} (n={len(records)})"
-            )
-            ax.fill_between(epochs, low, high, color=f"C{i}", alpha=0.25, linewidth=0)
-    if not ax.lines:
+        if not (epochs := sorted(by_epoch)):
+            continue
+        most = 1 if factor == 100 else math.inf  # an accuracy's limit
+        ends = [stats.mean_interval(by_epoch[epoch], most) for epoch in epochs]
+        mean, low, high = factor * np.array(ends, dtype=float).T  # one run has no interval
+        if name in named:
+            colour, text = f"C{named.index(name)}", f"{short(name, 40)} (n={len(records)})"
+            (legend[name],) = ax.plot(epochs, mean, ".-", color=colour, label=text)
+            ax.fill_between(epochs, low, high, color=colour, alpha=0.25, linewidth=0)
+        else:
+            text = f"{len(groups) - len(named)} others"
+            (legend[""],) = ax.plot(epochs, mean, color="0.8", linewidth=1, zorder=0, label=text)
+    if not legend:
         return None
-    ax.legend(ax.lines, [line.get_label() for line in ax.lines])  # even names that start with _
+    lines = [legend[name] for name in [*named, ""] if name in legend]
+    ax.legend(lines, [line.get_label() for line in lines])  # even names that start with _
     return figure
 
 

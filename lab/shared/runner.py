@@ -16,13 +16,22 @@ from speedy_cifar.data.demo import DEMO
 from speedy_cifar.data.selection import fingerprint_of
 from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import keys_of
+from speedy_cifar.files_read import are_unchanged
 from speedy_cifar.hyperparameters import defaults, describe, refuse_idle
 from speedy_cifar.messages import counted, say
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import choose_device
 from speedy_cifar.runs.plan import MIRROR_ADVICE, plan
-from speedy_cifar.runs.records import FORMAT, append_result, digest, identity, read_results
+from speedy_cifar.runs.records import (
+    FORMAT,
+    append_result,
+    digest,
+    identity,
+    provenance,
+    read_results,
+    timed_on,
+)
 from speedy_cifar.scripts import Script, script_for, script_of
 
 Record = dict[str, Any]
@@ -54,7 +63,8 @@ class Runner:
         self.kept: dict[str, str] = {}  # for each edited copy, where in --out its text is
         self.names: dict[str, str] = {}  # by the digest of its changes, each arm that has one
         self._plans: dict[str, tuple[Hyp, str]] = {}
-        self._used: dict[tuple[str, str], Record] = {}  # by key and arm
+        self._keys: dict[str, str] = {}
+        self.used: dict[tuple[str, str], Record] = {}  # by key and arm
         self._files: dict[str, Script] = {}  # each is read once, as it may be edited meanwhile
         self.sets = {script_of(): (self.data, _identity_of(self.data))}
 
@@ -83,7 +93,7 @@ class Runner:
                 data = load_data(args.data, args.image_size, script=script)
                 if (data_id := _identity_of(data)) != usual[1]:
                     self.note(f"{script.file} reads other images or labels than main.py does.")
-                if data_id != usual[1] or data.scale != self.data.scale:
+                if data_id != usual[1] or data.scale != self.data.scale or data.loaded_by:
                     self.sets[script] = data, data_id
         # A shared key may be one that only another arm's script has.
         overrides = {k: v for k, v in given.items() if k in changes or k in defaults(script)}
@@ -135,7 +145,13 @@ class Runner:
         arm, h = self.arm(changes), self.hyp(changes)
         if self.args.eval_every:  # a run without a learning curve cannot stand in for one with it
             h = h | {"eval_every": self.args.eval_every}
-        return identity(arm.script.source_hash, arm.data_id, h, self.precision, seed)
+        first = key = identity(arm.script.source_hash, arm.data_id, h, self.precision, seed)
+        # Only a finished run knows its files. If they have changed, a new run takes the next key.
+        while first not in self._keys:
+            if are_unchanged((self.store.get(key) or {}).get("files", {}), arm.script.folder):
+                self._keys[first] = key
+            key = digest(key)
+        return self._keys[first]
 
     def train(self, changes: Hyp, seed: int) -> Record:
         arm = self.arm(changes)
@@ -147,15 +163,19 @@ class Runner:
         except Diverged as error:
             print(f"This run diverged: {error}.", file=warnings)
             lost = {"diverged": str(error), "hyp": self.hyp(changes), "seed": seed}
-            return lost | {"source_hash": arm.script.source_hash}
+            return lost | provenance(arm.script)
         finally:
             for warning in warnings.getvalue().splitlines():
                 say(f"{self.name(changes)}, seed {seed}: {warning}")
 
     def one(self, changes: Hyp, seed: int, publish: bool = True) -> Record:
-        record = self.store.once(key := self.key(changes, seed), lambda: self.train(changes, seed))
+        key = self.key(changes, seed)
+        is_new = self.store.get(key) is None
+        record = self.store.once(key, lambda: self.train(changes, seed))
         if publish:
-            self._used[key, self.name(changes)] = record
+            self.used[key, self.name(changes)] = record
+            if is_new:  # now, so that a report can show a sweep that is running, or was killed
+                self.publish()
         return record
 
     def publish(self) -> None:
@@ -163,7 +183,7 @@ class Runner:
         with FileLock(self.args.out / ".answers.lock"):
             path = self.args.out / "results.jsonl"
             there = {(line.get("run"), line.get("arm")) for line in read_results(path)}
-            for (key, arm), record in self._used.items():
+            for (key, arm), record in self.used.items():
                 if (key, arm) not in there:
                     append_result(path, {"format": FORMAT, "run": key, "arm": arm} | record)
 
@@ -187,6 +207,6 @@ def outcome(records: Sequence[Record]) -> dict[str, Any]:
         "diverged": len(records) - len(finished),
         "flops": finished[0]["flops"] if finished else None,
         "train_seconds": [record["train_seconds"] for record in finished],
-        "devices": sorted({record["device"] for record in finished}),
+        "devices": sorted(set(map(timed_on, finished))),
         "histories": [record["history"] for record in finished],
     }

@@ -111,10 +111,19 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     )
     directions: Any = ["maximize", "minimize"] if args.front else ["maximize"]
     storage = store.optuna_storage()
-    with store.lock(name):
-        study = optuna.create_study(
-            storage=storage, study_name=name, directions=directions, load_if_exists=True
-        )
+
+    def key_of(changes: Hyp, number: int) -> str:
+        return runner.key(changes, args.seed + number)
+
+    while True:
+        with store.lock(name):
+            study = optuna.create_study(
+                storage=storage, study_name=name, directions=directions, load_if_exists=True
+            )
+        scored = study.get_trials(states=[TrialState.COMPLETE])
+        if all(t.user_attrs.get("run") == key_of(t.params, t.number) for t in scored):
+            break
+        name = digest(name)  # a file that its trials read has changed, so it starts anew
     study_id = storage.get_study_id_from_name(name)
 
     def done(number: int) -> bool:
@@ -151,6 +160,7 @@ def search(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
             trial_id = storage.get_trial_id_from_study_id_trial_number(study_id, number)
             changes = suggest(trial := optuna.Trial(study, trial_id), space)
         if values := values_of(number, changes):
+            trial.set_user_attr("run", key_of(changes, number))
             study.tell(trial, values)
         else:  # TPE steers away from pruned trials, but forgets failed ones
             study.tell(trial, state=TrialState.PRUNED)

@@ -9,6 +9,7 @@ from lab.simulator import build
 from speedy_cifar.messages import BadInput, say
 from speedy_cifar.runs.device import choose_device, prepare
 from speedy_cifar.runs.prediction import script_that_made, stored_settings
+from speedy_cifar.runs.records import timed_on
 
 
 def estimated(record: dict[str, Any]) -> float:
@@ -32,10 +33,9 @@ class Seconds:
         if not self.card:
             return estimated(record)
         # A stored run is reused wherever it was made, but its time holds only there.
-        asked_to_compile = record["compile_seconds"] > 0  # `compiled` is false if that failed
-        if (record["device"], asked_to_compile) != (self.card, self.compile):
-            how = f"on {record['device']} {'with' if asked_to_compile else 'without'} --compile"
-            raise BadInput(f"a stored run was timed {how}; use a new --out or --storage")
+        if timed_on(record) != (ours := timed_on({"device": self.card, "compiled": self.compile})):
+            problem = f"a stored run was timed on {timed_on(record)}, and not on {ours}"
+            raise BadInput(f"{problem}; use a new --out or --storage")
         return record["train_seconds"]
 
     def mean(self, records: Sequence[dict[str, Any]]) -> float | None:

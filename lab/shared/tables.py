@@ -48,9 +48,10 @@ def outcomes(rows: list[dict[str, Any]], score: str = "accuracy") -> list[list[s
     columns = {"settings": map(name_of, rows), "accuracy (95% interval)": map(accuracy, rows)}
     if score == "loss":
         columns["loss"] = map(lambda row: _mean(row, "losses", ".4f"), rows)
-    if devices := {device for row in rows for device in row.get("devices", ())}:
-        seconds = map(lambda row: _mean(row, "train_seconds", ".2f"), rows)
-        columns[f"seconds on {' and '.join(sorted(devices))}"] = seconds
+    for device in sorted({device for row in rows for device in row.get("devices", ())}):
+        # A mean over runs on two devices would be the time of neither.
+        timed = [row if row.get("devices") == [device] else {} for row in rows]
+        columns[f"seconds on {device}"] = map(lambda row: _mean(row, "train_seconds", ".2f"), timed)
     columns["PFLOP"] = map(pflop, rows)
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 

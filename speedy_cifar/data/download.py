@@ -2,32 +2,39 @@
 
 import contextlib
 import os
+import re
 import tempfile
 from importlib import import_module
 from pathlib import Path
 
-from speedy_cifar.data.formats.cifar import by_the_script
+from speedy_cifar.data.formats.cifar import Loader
 from speedy_cifar.data.readers import read_path
 from speedy_cifar.data.sets import Data, Request
 from speedy_cifar.messages import BadInput, say
-from speedy_cifar.scripts import script_of
+from speedy_cifar.scripts import Script, script_of
 
 
-def _download(classes: int, mirror: str, cache: Path) -> Path:
+def _download(classes: int, script: Script, cache: Path) -> Path:
     """It unpacks aside and then renames, so that workers that start together spoil nothing."""
-    datasets = import_module("torchvision.datasets")
-    dataset = datasets.CIFAR10 if classes == 10 else datasets.CIFAR100
-    url, folder = f"{mirror}/{dataset.filename}", cache / dataset.base_folder
+    dataset = getattr(import_module("torchvision.datasets"), f"CIFAR{classes}")
+    folder = cache / dataset.base_folder
     try:
         cache.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=cache) as aside:
-            datasets.utils.download_and_extract_archive(url, aside, md5=dataset.tgz_md5)
+            script_of().download(f"{script.MIRROR}/{dataset.filename}", aside, dataset.tgz_md5)
             with contextlib.suppress(OSError):  # another process may have finished first
                 Path(aside, folder.name).rename(folder)
-    except Exception as error:
-        way_out = "give --data a copy, or try --data demo"
-        raise BadInput(f"cannot download {url} ({error}); {way_out}") from error
+    except (ValueError, OSError) as error:
+        raise BadInput(f"{error}, or try --data demo") from error
     return folder
+
+
+def _is_a_copy(path: Path) -> bool:
+    """By the names of the official files, and not those of a project such as cifar-10-speedrun."""
+    version = r"(batches-)?(py|python|bin|binary|mat|matlab)"
+    return bool(
+        re.fullmatch(rf"cifar-100?-({version}(-target)?|.*\.tar\.gz)(_archive)?", path.name)
+    )
 
 
 def find_cifar(classes: int, request: Request) -> Data:
@@ -36,13 +43,14 @@ def find_cifar(classes: int, request: Request) -> Data:
     cache = script.CACHE.with_name(f"cifar-{classes}")
     keras = Path(os.environ.get("KERAS_HOME") or "~/.keras", "datasets")
     places = [Path(p).expanduser() for p in (".", "data", f"cifar{classes}", "~/data", keras)]
-    names = "cifar-100-*" if classes == 100 else "cifar-10-*.tar.gz"
-    found = [script.find_cifar10() if classes == 10 else min(cache.glob("cifar*/"), default=None)]
-    found += [copy for place in places for copy in sorted(place.glob(names))]
-    if copy := next(filter(None, found), None):
+    if classes == 10 and (folder := script.find_cifar10()):
+        say(f"Reading CIFAR-10 from {folder}")
+        return Loader(folder, request).load()
+    found = [*cache.glob("cifar*/")] if classes == 100 else []
+    found += [copy for place in places for copy in sorted(place.glob(f"cifar-{classes}-*"))]
+    if copy := next(filter(_is_a_copy, found), None):
         say(f"Reading CIFAR-{classes} from {copy}")
-        is_the_scripts = classes == 10 and copy.is_dir()
-        return by_the_script(copy, request) if is_the_scripts else read_path(copy, request)
-    folder = _download(classes, script.MIRROR, cache)
+        return read_path(copy, request)
+    folder = _download(classes, script, cache)
     # The script finds that folder by itself, and mends anything that it had left half unpacked.
-    return by_the_script(None, request) if classes == 10 else read_path(folder, request)
+    return Loader(None, request).load() if classes == 10 else read_path(folder, request)

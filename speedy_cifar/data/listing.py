@@ -96,7 +96,7 @@ def list_files(path: Path, stack: contextlib.ExitStack) -> Files:
     elif DATA_FILE.search(path.name) and not ARCHIVE_FILE.search(path.name):
         return {path: lambda: path.open("rb")}
     else:
-        raise Refusal("it is not a whole tar, zip or .npz; get a good copy, or give a folder")
+        raise Refusal("it is not a whole tar, zip or .npz; unpack it, or give a folder")
     files: Files = {}
     for count, (name, opener, size) in enumerate(entries, 1):
         if count > MAX_IMAGES:

@@ -69,8 +69,8 @@ def load_data(
     return data.noting(labels_from="its items")
 
 
-def as_data(data: Any, request: Request) -> Data:
-    """Whatever `train` takes for its data."""
-    if isinstance(data, Data):
+def as_data(data: Any, image_size: Any, usual_size: Any, levels: Levels, script: Any) -> Data:
+    """Whatever `train` takes for its data. What is loaded already takes no `usual_size`."""
+    if isinstance(data, Data) and not image_size:
         return data if data.train_paths else data.noting(rows=None)  # ids are rows of this
-    return load_data(data, request.size or 0, request.levels, script=request.script)
+    return load_data(data, image_size or usual_size, levels, script=script)

@@ -6,7 +6,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path, PurePath
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -84,11 +84,10 @@ def pixels_of(picture: Image.Image, channels: int, levels: Sequence[float]) -> T
     return torch.from_numpy(pixels).permute(2, 0, 1)[None]
 
 
-def read_picture(
-    file: IO[bytes] | Path, shape: Sequence[int], levels: Sequence[float] = ()
-) -> Tensor:
-    """An image file as a viewer shows it -> (C, H, W) uint8. `levels` are those of a record."""
-    with Image.open(file) as picture:
+def read_picture(file: Any, shape: Sequence[int], levels: Sequence[float] = ()) -> Tensor:
+    """A file or PIL image as a viewer shows it -> (C, H, W) uint8. `levels` are a record's."""
+    is_open = isinstance(file, Image.Image)
+    with contextlib.nullcontext(file) if is_open else Image.open(file) as picture:
         if _is_misread(picture):
             raise BadInput(f"cannot use {getattr(file, 'name', 'this file')}: {_MISREAD}")
         return rescaled(pixels_of(picture, shape[0], levels), tuple(shape[1:]))[0]

@@ -1,10 +1,10 @@
 """Choosing a listed set's reader, by what it holds."""
 
 import contextlib
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from speedy_cifar.data.folders import no_classes
-from speedy_cifar.data.formats.cifar import CIFARS, read_cifar
+from speedy_cifar.data.formats.cifar import cifars_among, read_cifar
 from speedy_cifar.data.formats.found import Found
 from speedy_cifar.data.formats.numpy_files import arrays_in
 from speedy_cifar.data.interpretations import decided, readings_of
@@ -48,11 +48,19 @@ def from_found(found: Found, name: str, request: Request) -> Data:
     return data.noting(labels_from=found.source) if found.source else data
 
 
+def _read_archive(packed: list[PurePath], path: Path, request: Request) -> Data:
+    if len(packed) > 1:
+        raise BadInput(f"{path} holds several sets; give --data one, such as {packed[0]}")
+    return read_path(Path(packed[0]), request)
+
+
 def _read_folders(files: Files, path: Path, request: Request) -> Data:
     """Images that class folders or a table label, or the other formats."""
     pictures = without_masks(only_pictures(files), request.ending)
     readings = readings_of(files, pictures, path, request)
     if not readings:
+        if path.is_dir() and (packed := [file for file in files if ARCHIVE_FILE.search(file.name)]):
+            return _read_archive(packed, path, request)  # what lies beside it is no dataset
         tables = [f for f in files if TABLE_FILE.search(f.name) and f.suffix.lower() != ".txt"]
         if pictures and tables and request.labels != "folders":
             problem = f"{path} has no class folders, and {tables[0].name} labels none of its images"
@@ -72,7 +80,7 @@ def _read_folders(files: Files, path: Path, request: Request) -> Data:
 def read_listed(files: Files, path: Path, request: Request) -> Data:
     """`files` are those of the folder or archive `path`."""
     with blame(path), contextlib.ExitStack() as stack:
-        cifars = [(f.parent, layout) for layout in CIFARS for f in files if f.name in layout[1]]
+        cifars = cifars_among(files)
         if len({layout[0] for _, layout in cifars}) > 1:
             raise BadInput(f"{path} holds CIFAR-10 and CIFAR-100; give --data the folder of one")
         if cifars:
@@ -95,10 +103,8 @@ def read_listed(files: Files, path: Path, request: Request) -> Data:
                 for file in zips:
                     with blame(file):
                         files |= list_files(Path(file), stack)
-            elif len(packed) > 1:
-                raise BadInput(f"{path} holds several sets; give --data one, such as {packed[0]}")
             else:
-                return read_path(Path(packed[0]), request)
+                return _read_archive(packed, path, request)
         return _read_folders(files, path, request)
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from speedy_cifar.data.near_copies import near_copies
 from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import (
     hashes_of,
@@ -48,6 +49,23 @@ class Images(NamedTuple):
         """The file of each id; empty if the images were not files."""
         return [*self.given.train_paths, *self.given.test_paths]
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        """For a record."""
+        data, given = self.data, self.given
+        return {
+            "data": data.name,
+            "data_hash": self.fingerprint,
+            "classes": data.classes,
+            "train_examples": len(data.train_labels),
+            "test_examples": len(data.test_labels),
+            "left_out": self.left_out,
+            "image_shape": list(data.train_images.shape[1:]),
+            "levels": list(given.levels),
+            "labels": given.labels,
+            "labels_from": given.labels_from,
+        }
+
     def are_those_of(self, record: dict[str, Any]) -> bool:
         return self.id == [record.get(key) for key in ("data_hash", "image_shape", "classes")]
 
@@ -80,6 +98,12 @@ def fair_to_score(data: Data, hashes: Tensor, seen: Tensor) -> Tensor:
     if _is_cifar100(data) and len(fair) == 10_000 and fair.sum() >= 9950:
         return torch.ones_like(fair)  # it has a few copies, and everyone scores it whole
     return fair
+
+
+def _is_official(data: Data, test_hashes: Tensor) -> bool:
+    """Whether the test set is CIFAR's whole one, which published scores are of."""
+    is_cifar = _is_cifar100(data) or bool(is_among(test_hashes, _OF_CIFAR10[5:]).any())
+    return is_cifar and len(test_hashes) == 10_000
 
 
 def _split_again(data: Data, seen: Tensor) -> Data:
@@ -116,9 +140,14 @@ def identify(data: Data, h: dict[str, Any], indices: Any = None, seen: Any = ())
         rows, test = order_of(keys), (test_images[fair], test_labels[fair])
         scored, test_hashes, left_out = scored[fair], test_hashes[fair], int((~fair).sum())
         test_keys = list(itertools.compress(test_keys, fair.tolist()))
+    fingerprint = fingerprint_of(keys) + fingerprint_of(test_keys)
+    if not _is_official(data, test_hashes):
+        far = ~near_copies(test[0], images[rows])
+        test, scored, test_hashes = (test[0][far], test[1][far]), scored[far], test_hashes[far]
+        left_out += int((~far).sum())
     if not len(scored) and (left_out or len(seen)):
-        way_out = "add new images" if len(seen) else "give other test images, or use --validation"
-        raise BadInput(f"the net trains on every image that could be scored; {way_out}")
+        way_out = "add new images" if len(seen) else "remove the copies, or give other test images"
+        raise BadInput(f"the net trains on every image that could be scored, or a copy; {way_out}")
     if indices is not None:
         of_training_files = given.train_paths and np.shape(indices) == (len(given.train_paths),)
         repeats = _repeats(indices, len(given.train_paths) if of_training_files else count)
@@ -134,7 +163,7 @@ def identify(data: Data, h: dict[str, Any], indices: Any = None, seen: Any = ())
     split = split.noting(sources=(hashes[rows, 1:], test_hashes[:, 1:]))
     return Images(
         data=split.noting(levels=given.levels, in_order=given.in_order, is_cifar=is_cifar),
-        fingerprint=fingerprint_of(keys) + fingerprint_of(test_keys),
+        fingerprint=fingerprint,
         trained=ids[rows],
         scored=scored,
         given=given,

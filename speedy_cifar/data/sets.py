@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from speedy_cifar.messages import BadInput
+from speedy_cifar.messages import BadInput, escaped
 
 Size = tuple[int, ...] | None  # (H, W) to resize to
 # The two values of 16-bit or float pixels that become 0 and 255. None finds them for the set, and
@@ -57,6 +57,8 @@ class Data(_Fields):
     in_order = False  # CIFAR-10's own files keep their order, as they do in the script alone
     is_cifar = False  # or a part of it; `identify` finds out
     scale: Any = None  # each colour's mean and std, if the script's loading chose its own
+    left_out = 0  # test images that have been removed as copies of training images
+    loaded_by: Any = None  # the script's loader, if the images depend on the run's settings
 
     def noting(self, **notes: Any) -> "Data":
         data = Data(*self)
@@ -75,7 +77,7 @@ class Data(_Fields):
 
 def first_classes(classes: Sequence[str]) -> str:
     """Most misreadings of a set show here. A name's control characters do not reach the screen."""
-    names = [name if name.isprintable() else repr(name) for name in map(str, classes[:10])]
+    names = [name if name == escaped(name) else repr(name) for name in map(str, classes[:10])]
     return f"{len(classes):,} classes: {', '.join(names)}{', ...' if len(classes) > 10 else ''}"
 
 

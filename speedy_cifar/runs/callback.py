@@ -45,5 +45,6 @@ class Run:
 
     def test(self) -> tuple[Tensor, ...]:
         """The test images' logits, with TTA and without. Each layer stays in its mode."""
+        self._parts.set_mode("eval")  # until the next step
         ways = self.h, self.h | {"tta": 1}
         return tuple(self.script.predict(self.net, self.data.test_images, h) for h in ways)

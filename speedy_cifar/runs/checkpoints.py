@@ -16,6 +16,7 @@ from speedy_cifar.data.splits import UNKNOWN
 from speedy_cifar.messages import BadInput, Refusal, blame, brief, say
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.device import kept_random_state
+from speedy_cifar.runs.pasted import record_of
 from speedy_cifar.runs.prediction import (
     logits_of,
     plain_copy,
@@ -63,7 +64,23 @@ def _probe(net: nn.Module, record: dict[str, Any], script: Script | None = None)
         )
 
 
-def save_checkpoint(path: str | Path, net: nn.Module, record: dict[str, Any]) -> None:
+def _check(record: Any) -> None:
+    needed = "hyp image_shape classes scale precision"
+    used_if_there = "recipe own levels labels source_hash".split()  # the rest may be anything
+    check_record(record, needed, used_if_there)
+    if [len(values) for values in record["scale"]] != [record["image_shape"][0]] * 2:
+        raise ValueError("its 'scale' does not match its channels")
+
+
+def save_checkpoint(path: str | Path, net: Any, record: Any = None) -> None:
+    """Give it a net and its record, or else all that `train` or a script's `speedrun` returned."""
+    is_pasted = record is None and hasattr(net, "net") and hasattr(net, "h")
+    if is_pasted:
+        net, record = net.net, record_of(net)
+    elif record is None and isinstance(net, tuple):
+        net, record = net
+    with blame("this record", "save all that `train` or `speedrun` returned"):
+        _check(as_plain(record))
     weights = {name: tensor.cpu() for name, tensor in net.state_dict().items()}
     file = io.BytesIO()
     saved = {"format": _FORMAT, "weights": weights, "record": as_plain(record)}
@@ -77,6 +94,8 @@ def save_checkpoint(path: str | Path, net: nn.Module, record: dict[str, Any]) ->
     file.seek(0)
     if strange := torch.serialization.get_unsafe_globals_in_checkpoint(file):
         raise BadInput(f"a checkpoint that holds a {strange[0]} would not load; leave that out")
+    if is_pasted:  # a later cell may have defined the net again since
+        _restored("this run", saved, None, None)
     write_whole(Path(path), file.getvalue())
 
 
@@ -92,12 +111,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
             raise BadInput(f"{path} is in a newer format; update speedy-cifar")
         if not isinstance(saved.get("weights"), dict):
             raise ValueError("it lacks 'weights'")
-        needed = "hyp image_shape classes scale precision"
-        used_if_there = "recipe own levels labels source_hash".split()  # the rest may be anything
-        check_record(saved.get("record"), needed, used_if_there)
-        record = saved["record"]
-        if [len(values) for values in record["scale"]] != [record["image_shape"][0]] * 2:
-            raise ValueError("its 'scale' does not match its channels")
+        _check(saved.get("record"))
         saved["trained_on"] = torch.as_tensor(saved.get("trained_on", [UNKNOWN])).long().flatten()
         saved["weights"] = migrations.weights_of(saved)
     return saved
@@ -172,6 +186,12 @@ def load_checkpoint(
     return net.to(memory_format=torch.contiguous_format).eval(), saved["record"]
 
 
+def require_recipe(recipe: str | None, path: Any, record: dict[str, Any]) -> None:
+    if recipe not in (None, its_own := migrations.recipe_of(record), record.get("recipe")):
+        problem = f"{path} was trained by the recipe {its_own}, and not by {recipe}"
+        raise BadInput(f"{problem}; leave the recipe out")
+
+
 class Start(NamedTuple):
     """A checkpoint to fine-tune. It is read once, since a run may then save over its file."""
 
@@ -187,10 +207,7 @@ class Start(NamedTuple):
             return path
         saved = read_checkpoint(path)
         record, its_recipe = saved["record"], migrations.recipe_of(saved["record"])
-        if recipe not in (None, "speedy", its_recipe, record.get("recipe")):
-            raise BadInput(
-                f"the checkpoint was not trained by the recipe {recipe!r}; leave that out"
-            )
+        require_recipe(recipe, path, record)
         _, script = _restored(path, saved, make_model, script)
         h = stored_settings(record, script)
         if lost := migrations.lost_tricks(record):

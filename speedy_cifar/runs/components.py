@@ -46,6 +46,10 @@ def _buffers_kept(net: nn.Module) -> Iterator[None]:
             net.get_buffer(name).detach().copy_(value)
 
 
+def _listed(made: Any) -> list[Any]:
+    return [made] if hasattr(made, "step") else list(made)
+
+
 class Components:
     """What the script's loop is made of, with the caller's in the place of its own.
 
@@ -62,12 +66,13 @@ class Components:
         self.rates_by: str | None = None  # the component that has taken the learning rates over
         self._weights: list[Any] = []
         self._progress = 0.0
+        self._mode: str | None = None  # of the optimizers
         self._used: set[str] = set()
         self._needs_closure: dict[Any, bool] = {}  # the first step finds out
 
     def definitions(self, originals: dict[str, Any]) -> dict[str, Callable]:
         """Only those that are needed, as each takes some of a step's time."""
-        names = ["logits_of", "make_optimizers"]
+        names = ["logits_of", "make_optimizers", "predict"]
         names += ["make_criterion", "batches", "lookahead"] if self.own else []
         return around(originals, self, *names)
 
@@ -96,17 +101,29 @@ class Components:
         if "make_optimizer" in self.own:
             self._make_the_callers(net)
         else:
-            self.optimizers = old(net, h)
+            self.optimizers = _listed(old(net, h))
         if self.own.keys() & {"make_optimizer", "rate", "callback"}:
             for optimizer in self.optimizers:  # as a scheduler does, this wraps the object's `step`
                 wrapper = functools.partial(self._step, optimizer, optimizer.step)
                 optimizer.step = functools.update_wrapper(wrapper, optimizer.step)
         self._note_rates()
+        self.set_mode("train")
         return self.optimizers
 
+    def set_mode(self, mode: str) -> None:
+        """An optimizer such as Schedule-Free puts other weights into the net to be scored."""
+        if mode != self._mode and self.optimizers:
+            self._mode = mode
+            for optimizer in self.optimizers:
+                if hasattr(optimizer, "train") and hasattr(optimizer, "eval"):
+                    getattr(optimizer, mode)()
+
+    def predict(self, old: Callable, *arguments: Any, **options: Any) -> Any:
+        self.set_mode("eval")
+        return old(*arguments, **options)
+
     def _make_the_callers(self, net: nn.Module) -> None:
-        made = self.own["make_optimizer"](net)
-        made = [made] if hasattr(made, "step") else list(made)
+        made = _listed(self.own["make_optimizer"](net))
         self.optimizers = [part for part in made if hasattr(part, "param_groups")]
         self.schedulers = [part for part in made if part not in self.optimizers]
         if any(isinstance(part, ReduceLROnPlateau) for part in self.schedulers):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from speedy_cifar.data.listing import list_files
+from speedy_cifar.data.listing import ARCHIVE_FILE, list_files
 from speedy_cifar.data.pictures import only_pictures, read_picture
 from speedy_cifar.data.sets import check_room
 from speedy_cifar.messages import BadInput, blame, counted, escaped
@@ -17,12 +17,13 @@ from speedy_cifar.runs.prediction import logits_of
 
 
 def _files_to_label(paths: list[Path], stack: contextlib.ExitStack) -> list[tuple[Any, Any]]:
-    """A folder stands for all the pictures below it."""
+    """A folder or an archive stands for all the pictures below it."""
     found: list[tuple[Any, Any]] = []
     for path in paths:
         with blame(path):
             own: dict[Any, Any] = {path: functools.partial(path.open, "rb")}
-            if path.is_dir() and not (own := only_pictures(list_files(path, stack))):
+            is_many = not path.is_file() or ARCHIVE_FILE.search(path.name)
+            if is_many and not (own := only_pictures(list_files(path, stack))):
                 raise BadInput(f"{path} holds no images; check --predict")
         found += own.items()
     return found

@@ -109,6 +109,8 @@ class Loop:
                 bar = counted(None, f"Epoch {run.step // run.per_epoch + 1}", run.per_epoch)
             for layer in kept_in_eval:
                 layer.training = False
+            if run.step < run.steps:
+                self.components.set_mode("train")
             # The first step keeps no memory, so that it shows how much a step needs.
             keeps = data.train_images.is_cpu and run.step > 0 and can_keep_memory()
             with contextlib.redirect_stdout(self.stdout):  # only the table is ever silenced

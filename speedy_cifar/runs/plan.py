@@ -1,6 +1,5 @@
 """A run's settings and images, with the defaults that depend on the data."""
 
-import math
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -23,7 +22,7 @@ MIRROR_ADVICE = (
 )
 
 
-def _suited_to(images: Images, h: Hyp, fixed: Collection[str], usual_batch: int) -> Hyp:
+def _suited_to(images: Images, h: Hyp, fixed: Collection[str], script: Script) -> Hyp:
     """The changes to `h` that these images call for, in keys that are not `fixed`."""
     batch = h["batch_size"]
     while batch > _SMALLEST_BATCH and len(images.trained) // batch < _FEWEST_STEPS:
@@ -32,11 +31,8 @@ def _suited_to(images: Images, h: Hyp, fixed: Collection[str], usual_batch: int)
     changes = {"batch_size": batch} | ({} if images.data.is_cifar else {"mirror": False})
     if images.data.name == DEMO:
         changes = dict(DEMO_HYP)
-    batch = h["batch_size"] if "batch_size" in fixed else changes["batch_size"]
-    # A smaller batch's gradient is noisier. On the script's own files, a run is as it is alone.
-    if batch < usual_batch and (batch != h["batch_size"] or not images.data.in_order):
-        changes |= {key: h[key] * math.sqrt(batch / usual_batch) for key in ("lr", "bias_lr")}
-    return {key: value for key, value in changes.items() if key not in fixed and value != h[key]}
+    suited = script.with_changes(h, {key: changes[key] for key in changes if key not in fixed})
+    return {key: value for key, value in suited.items() if key not in fixed and value != h[key]}
 
 
 class Plan(NamedTuple):
@@ -50,15 +46,17 @@ def plan(
 ) -> Plan:
     """Each setter gives way to the next. `identify` gets the `selection`."""
     layers = {"the recipe": RECIPES[recipe].changes, "the checkpoint": inherited or {}}
-    h = full_settings(recipe, script, (inherited or {}) | overrides)
+    h = full_settings(recipe, script, overrides, inherited)
+    data = data.loaded_by.under(h) if data.loaded_by else data
     check_values(h, script, min(data.train_images.shape[2:]))
     images = identify(data, package_settings(h, script), **selection)
     hyp, stock = defaults(script), defaults(script_for(recipe)[1])
     edited = [key for key in stock if hyp.get(key) != stock[key] and hyp.get(key) == h.get(key)]
     own = used_settings(overrides)
     fixed = [*own, *edited, *(["width", "epochs"] if inherited else [])]  # the demo would set those
-    usual_batch = (hyp | layers["the recipe"] | layers["the checkpoint"])["batch_size"]
-    layers |= {"the data": _suited_to(images, h, fixed, usual_batch), "you": own}
+    before = hyp | layers["the recipe"] | layers["the checkpoint"]
+    layers["your batch size"] = {k: h[k] for k in h if k not in own and h[k] != before[k]}
+    layers |= {"the data": _suited_to(images, h, fixed, script), "you": own}
     h |= layers["the data"]
     last = {key: who for who, keys in layers.items() for key in keys if h[key] != hyp[key]}
     return Plan(h, images, {who: {k: h[k] for k in h if last.get(k) == who} for who in layers})

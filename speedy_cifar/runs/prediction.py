@@ -2,15 +2,18 @@
 
 import copy
 import math
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor, nn
 
 from speedy_cifar import migrations
+from speedy_cifar.data.pictures import read_picture
 from speedy_cifar.hyperparameters import check_values, defaults, package_settings, used_settings
-from speedy_cifar.messages import BadInput
+from speedy_cifar.messages import BadInput, blame
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.device import choose_device, kept_random_state
 from speedy_cifar.runs.scaling import scaled
@@ -85,10 +88,19 @@ def logits_of(
         net.to(memory_format=torch.contiguous_format)
 
 
+def _as_tensor(images: Any, record: dict[str, Any]) -> Tensor:
+    if isinstance(images, list | tuple) and images:
+        return torch.stack([_as_tensor(image, record) for image in images])
+    if isinstance(images, str | os.PathLike | Image.Image):
+        with blame(images):
+            return read_picture(images, record["image_shape"], record.get("levels", ()))
+    return torch.as_tensor(images)
+
+
 def predict(
     net: nn.Module,
     record: dict[str, Any],
-    images: Tensor,
+    images: Any,
     device: str = "auto",
     precision: str = "auto",
     tta: int | None = None,
@@ -96,9 +108,11 @@ def predict(
 ) -> Tensor:
     """Logits (N, classes) of uint8 images (N, C, H, W), or (classes,) of one image (C, H, W).
 
+    An image may also be a file's path or a PIL image, and several a list of those.
     It uses the run's own scaling, and its number of views unless `tta` gives another. Every image
     gets them all, so that its answer does not depend on the others.
     """
+    images = _as_tensor(images, record)
     batch = images[None] if images.ndim == 3 else images
     if list(batch.shape[1:]) != record["image_shape"] or batch.dtype != torch.uint8:
         raise BadInput(f"this model takes uint8 images of shape {record['image_shape']}")

@@ -1,10 +1,12 @@
 """Records: when two runs are the same, and result lines."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
 import os
+import platform
 import statistics
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path, PurePath
@@ -25,8 +27,20 @@ _COLUMNS = "epoch", "train_loss", "accuracy_no_tta", "train_seconds"  # of its `
 
 
 def identity(source_hash: str, images: Any, h: Hyp, precision: str, seed: int) -> str:
-    """What makes two runs the same run, for --resume and the lab. Every setting counts."""
-    return digest([source_hash, images, h, precision, seed])
+    """What makes two runs the same run, as far as is known before it. Every setting counts."""
+    return digest([source_hash, images, h, precision, seed, torch.__version__])
+
+
+def provenance(script: Any) -> dict[str, Any]:
+    """The part of a record that says whether it may stand in for a new run."""
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
+    return {"source_hash": script.source_hash, "files": dict(script.files), "versions": versions}
+
+
+def timed_on(record: dict[str, Any]) -> str:
+    """All that its seconds depend on, but for its settings."""
+    asked_to_compile = record.get("compile_seconds") or record.get("compiled")
+    return record["device"] + (" with --compile" if asked_to_compile else "")
 
 
 def digest(value: Any) -> str:
@@ -73,7 +87,7 @@ _FIELDS: dict[str, Callable[[Any], bool]] = {  # those that are read again, and 
     **dict.fromkeys(["format", "seed", "train_examples", "test_examples"], _of_type(int)),
     **dict.fromkeys(["recipe", "data", "data_hash", "device", "precision"], _of_type(str)),
     "hyp": _is_hyp,
-    "own": _of_type(dict),
+    **dict.fromkeys(["own", "files", "versions", "kernels"], _of_type(dict)),
     "custom": _of_type(bool),
     **dict.fromkeys(["source_hash", "labels"], _of_type(str, type(None))),
     "classes": _list_of(_of_type(str, int), least=2),
@@ -150,6 +164,7 @@ def target(record: dict[str, Any]) -> float | None:
     return RECIPES.get(record.get("recipe", ""), RECIPES["speedy"]).target if on_cifar10 else None
 
 
+@functools.cache
 def _student_quantile(freedom: int) -> float:
     """The t such that Student's distribution has 95% of its mass between -t and t."""
 

@@ -20,10 +20,16 @@ from speedy_cifar.data.sets import Data, Request, check_room, first_classes
 from speedy_cifar.data.splits import UNKNOWN, hashes_of, keys_of
 from speedy_cifar.hyperparameters import package_settings
 from speedy_cifar.messages import BadInput, blame, escaped, say
-from speedy_cifar.runs.checkpoints import UNCHECKED, load_checkpoint, trained_on
+from speedy_cifar.runs.checkpoints import (
+    UNCHECKED,
+    load_checkpoint,
+    read_checkpoint,
+    require_recipe,
+    trained_on,
+)
 from speedy_cifar.runs.evaluation import ImageScores
 from speedy_cifar.runs.labelling import label_files
-from speedy_cifar.runs.prediction import logits_of
+from speedy_cifar.runs.prediction import logits_of, stored_settings
 from speedy_cifar.runs.records import append_result
 from speedy_cifar.runs.series import check_writable
 from speedy_cifar.scripts import known_script
@@ -64,8 +70,13 @@ def _parts_to_score(record: dict[str, Any], data: Data, script: Any) -> dict[str
     h = package_settings(record["hyp"], script)
     with contextlib.suppress(BadInput):  # other data may be too small for the run's split
         if (images := identify(data, h)).are_those_of(record):
-            parts = {"validation images": images.data} if h["validation"] else {}
-            return parts | {"test images": data}
+            if not h["validation"]:
+                return {"test images": images.data.noting(left_out=images.left_out)}
+            parts = {"validation images": images.data, "test images": data}
+            with contextlib.suppress(BadInput):  # if all are copies, scoring them says so
+                whole = identify(data, h | {"validation": 0})
+                parts["test images"] = whole.data.noting(left_out=whole.left_out)
+            return parts
     return {"images": _all_as_test(data)} if data.unsplit else {"test images": data}
 
 
@@ -151,7 +162,7 @@ def _show(figures: dict[str, Any]) -> None:
     what = f"{figures['examples']:,} {figures['scored']} of {escaped(figures['data'])}"
     print(f"Accuracy {figures['accuracy']:.2%} on {what}")
     if figures["left_out"]:
-        print(f"{figures['left_out']:,} more are left out, as the net trained on them.")
+        print(f"{figures['left_out']:,} more are left out, as the net trained on copies of them.")
     print(f"Loss {figures['loss']:.4f} | calibration error {figures['calibration_error']:.2%}")
     rows = (figures[key] for key in ("classes", "class_examples", "class_accuracies"))
     for name, count, accuracy in zip(*rows, strict=True):
@@ -179,7 +190,9 @@ def _score_checkpoint(args: argparse.Namespace, net: nn.Module, record: dict[str
         images, labels = data.test_images[fair], numbers[data.test_labels[fair]]
         logits = logits_of(net, record, images, args.device, args.precision)
         figures = dict(format=_FORMAT, checkpoint=str(args.load), label_smoothing=smoothing)
-        figures |= dict(left_out=len(fair) - len(labels), checked=UNKNOWN not in seen)
+        figures |= dict(
+            left_out=data.left_out + len(fair) - len(labels), checked=UNKNOWN not in seen
+        )
         figures |= which | _figures(ImageScores.of(logits, labels), labels, classes)
         if out:
             append_result(out / "scores.jsonl", figures)
@@ -200,6 +213,8 @@ def _score_checkpoint(args: argparse.Namespace, net: nn.Module, record: dict[str
 
 
 def use_checkpoint(args: argparse.Namespace) -> None:
+    require_recipe(args.recipe, args.load, read_checkpoint(args.load)["record"])
     net, record = load_checkpoint(args.load, script=args.script)
     args.script = known_script(record)  # our main.py gives way to fast.py for a net of that
-    (label_files if args.predict else _score_checkpoint)(args, net, record)
+    with args.script.set_to(stored_settings(record, args.script)):  # its loader may read them
+        (label_files if args.predict else _score_checkpoint)(args, net, record)

@@ -8,26 +8,30 @@ import os
 import re
 import statistics
 import time
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from torch import nn
 
 from speedy_cifar.data.load import load_data
 from speedy_cifar.data.sets import Data
-from speedy_cifar.hyperparameters import learning_rates
-from speedy_cifar.messages import BadInput, Diverged, Refusal, blame, escaped, say, show
+from speedy_cifar.hyperparameters import full_settings, learning_rates
+from speedy_cifar.messages import BadInput, Diverged, Refusal, blame, quietly, say, show
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.checkpoints import read_checkpoint, save_checkpoint, stored_levels
-from speedy_cifar.runs.device import choose_device
+from speedy_cifar.runs.device import choose_device, prepare
 from speedy_cifar.runs.plan import plan
 from speedy_cifar.runs.records import (
     append_result,
     digest,
+    identity,
     read_results,
     result_line,
     summary,
     target,
+    timed_on,
 )
 from speedy_cifar.runs.train import train
 from speedy_cifar.scripts import names_if_running
@@ -74,27 +78,49 @@ def _check_outputs(args: argparse.Namespace, results: Path | None, seeds: range)
             _check_replaceable(_checkpoint_path(args, seed), results)
 
 
-def _resumed(args: argparse.Namespace, data: Data, overrides: Hyp, seeds: range) -> dict[int, Any]:
-    """By seed, the runs that are not to be made again."""
-    h, images, _ = plan(data, args.recipe, args.script, overrides)
-    results, source_hash = args.out / "results.jsonl", args.script.source_hash
-    precision = choose_device(args.device, args.precision, args.script)[1]
-    done, others = {}, set()
-    for run in read_results(results, runs_only=True):
-        whole = not run["custom"] and not run.get("stopped") and run["seed"] in seeds
-        if whole and images.are_those_of(run) and run["precision"] == precision:
-            if run["source_hash"] != source_hash:
-                others.add(run["seed"])
-            elif digest(run["hyp"]) == digest(h):
-                done[run["seed"]] = run
-    show(f"Resuming: {len(done)} of {args.runs} runs are in {results} already.")
-    if others - done.keys():
-        say(f"{results} also has runs of other code. They stay there, but do not count.")
-    unsaved = [seed for seed in sorted(done) if args.save and not _holds(args, done[seed])]
-    if unsaved:
-        problem = f"No checkpoint is written for the resumed seeds {', '.join(map(str, unsaved))}"
-        say(f"{problem}; to get one, train that seed again without --resume.")
-    return done
+class _Stored:
+    """The runs of this command that --out has, which other processes may be adding to."""
+
+    def __init__(self, args: argparse.Namespace, data: Data, overrides: Hyp, seeds: range) -> None:
+        self.args, self.seeds, self.results = args, seeds, args.out / "results.jsonl"
+        self.h, self.images, _ = plan(data, args.recipe, args.script, overrides)
+        self.precision = choose_device(args.device, args.precision, args.script)[1]
+
+    def _alike(self, seeds: Collection[int]) -> Iterator[dict[str, Any]]:
+        for run in read_results(self.results, runs_only=True):
+            whole = not run["custom"] and not run.get("stopped") and run["seed"] in seeds
+            if whole and self.images.are_those_of(run) and run["precision"] == self.precision:
+                yield run
+
+    def _counts(self, run: dict[str, Any]) -> bool:
+        return digest(run["hyp"]) == digest(self.h) and self.args.script.could_repeat(run)
+
+    def resumed(self) -> dict[int, Any]:
+        """By seed, the runs that are not to be made again."""
+        args, runs = self.args, list(self._alike(self.seeds))
+        done = {run["seed"]: run for run in runs if self._counts(run)}
+        show(f"Resuming: {len(done)} of {args.runs} runs are in {self.results} already.")
+        if any(run["seed"] not in done and not args.script.could_repeat(run) for run in runs):
+            others = "runs of other code, other files or another torch"
+            say(f"{self.results} also has {others}. They stay there, but do not count.")
+        unsaved = [seed for seed in sorted(done) if args.save and not _holds(args, done[seed])]
+        if unsaved:
+            named = ", ".join(map(str, unsaved))
+            way_out = "to get one, train that seed again without --resume"
+            say(f"No checkpoint is written for the resumed seeds {named}; {way_out}.")
+        return done
+
+    def claimed(self, done: dict[int, Any]) -> Iterator[int]:
+        """The seeds to train, each under a lock. Those that others finish are put in `done`."""
+        (locks := self.args.out / ".locks").mkdir(exist_ok=True)
+        what = self.args.script.source_hash, self.images.id, self.h, self.precision
+        for timeout in (0, -1):  # first those that nobody has, and then it waits for the rest
+            for seed in (seed for seed in self.seeds if seed not in done):
+                with contextlib.suppress(Timeout), FileLock(locks / identity(*what, seed), timeout):
+                    with quietly():  # `resumed` has named any line that is not whole
+                        done |= {r["seed"]: r for r in self._alike([seed]) if self._counts(r)}
+                    if seed not in done:
+                        yield seed
 
 
 def _holds(args: argparse.Namespace, record: dict[str, Any]) -> bool:
@@ -107,10 +133,16 @@ def _holds(args: argparse.Namespace, record: dict[str, Any]) -> bool:
 
 def _save(path: Path, net: nn.Module, record: dict[str, Any]) -> None:
     """A net that may be no better than chance goes beside a checkpoint, and never over it."""
-    if record["failed"] and path.exists() and path.stat().st_size:
+    is_taken = path.exists() and path.stat().st_size
+    if is_taken and record["failed"]:
         beside = (path.with_name(f"unproven-{n}{path.suffix}") for n in itertools.count(1))
         kept, path = path, next(other for other in beside if not other.exists())
         say(f"This net scores no better than chance, so {kept} is kept, and it is saved as {path}.")
+    elif is_taken:
+        with contextlib.suppress(BadInput):
+            old = read_checkpoint(path)["record"]
+            if old.get("weights_hash") != record["weights_hash"]:
+                say(f"This net replaces another in {path}, of seed {old.get('seed')}.")
     save_checkpoint(path, net, record)
 
 
@@ -133,14 +165,23 @@ def _keep(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> N
         raise failure
 
 
-def _times(runs: list[dict[str, Any]]) -> str:
-    """Of runs on one device."""
-    training = [run["train_seconds"] for run in runs]
-    whole = [run["train_seconds"] + run.get("eval_seconds", 0) for run in runs]
-    spread = f" (std {statistics.stdev(whole):.2f})" if len(runs) > 1 else ""
-    with_tta = f"Mean {statistics.mean(whole):.2f} s{spread} with TTA"
-    without = f"{statistics.mean(training):.2f} s of training"
-    return f"{with_tta}, and {without}, on {escaped(runs[0]['device'])}"
+def _times(runs: list[dict[str, Any]], how: str) -> Iterator[str]:
+    """Of the runs that were timed as this command's are, apart by the fast paths that they had."""
+    if others := [timed_on(run) for run in runs if timed_on(run) != how]:
+        ways = " and ".join(dict.fromkeys(others))
+        yield f"No seconds are shown for {len(others)} stored runs: they ran on {ways}, not {how}."
+    groups: dict[str, list[dict[str, Any]]] = {}
+    for run in (run for run in runs if timed_on(run) == how):
+        kernels = [name for name, its in run.get("kernels", {}).items() if its == {"used": True}]
+        paths = [name for name in ("compiled", "graphed") if run.get(name)]
+        paths += [f"{' and '.join(kernels)} kernels"] * bool(kernels)
+        groups.setdefault(", ".join([how, *paths]), []).append(run)
+    for way, alike in groups.items():
+        training = [run["train_seconds"] for run in alike]
+        whole = [run["train_seconds"] + run.get("eval_seconds", 0) for run in alike]
+        spread = f" (std {statistics.stdev(whole):.2f})" if len(alike) > 1 else ""
+        with_tta = f"Mean {statistics.mean(whole):.2f} s{spread} with TTA"
+        yield f"{with_tta}, and {statistics.mean(training):.2f} s of training, on {way}"
 
 
 def run_series(args: argparse.Namespace, overrides: Hyp) -> None:
@@ -152,12 +193,15 @@ def run_series(args: argparse.Namespace, overrides: Hyp) -> None:
     start = args.start_from
     size = args.image_size or (start.size if start else 0)  # a checkpoint brings its own
     levels = stored_levels(start.saved if start else None)
-    data = load_data(args.data, size, levels, args.labels, args.script)
+    h = full_settings(args.recipe, args.script, overrides, start and start.settings)
+    with args.script.set_to(h):  # its loader may read them
+        data = load_data(args.data, size, levels, args.labels, args.script)
     keys = "device", "precision", "compile", "eval_every", "script"
     options: Any = {key: getattr(args, key) for key in keys} | {"start_from": start}
     options["load_seconds"] = time.perf_counter() - started
-    done = _resumed(args, data, overrides, seeds) if args.resume else {}
-    for seed in (seed for seed in seeds if seed not in done):
+    stored = _Stored(args, data, overrides, seeds) if args.resume else None
+    done = stored.resumed() if stored else {}
+    for seed in stored.claimed(done) if stored else seeds:
         net, done[seed] = train(data, args.recipe, seed=seed, hyp=overrides, **options)
         options["load_seconds"] = 0
         if names := names_if_running(args.given.names.get("__file__")):
@@ -168,5 +212,5 @@ def run_series(args: argparse.Namespace, overrides: Hyp) -> None:
         _keep(args, net, done[seed])
     if args.runs > 1:
         print(summary([record["accuracy"] for record in done.values()], target(done[args.seed])))
-        for device in dict.fromkeys(record["device"] for record in done.values()):
-            print(_times([run for run in done.values() if run["device"] == device]))
+        device = prepare(choose_device(args.device, args.precision, args.script)[0])
+        show(*_times([*done.values()], timed_on({"device": device, "compiled": args.compile})))

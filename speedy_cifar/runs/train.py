@@ -1,6 +1,5 @@
 """`train`: one run of a script's `speedrun`, and its record."""
 
-import platform
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from speedy_cifar.data.load import as_data
 from speedy_cifar.data.selection import Images, fair_to_score
-from speedy_cifar.data.sets import Data, Request, first_classes
+from speedy_cifar.data.sets import Data, first_classes
 from speedy_cifar.data.splits import UNKNOWN, hashes_of, keys_of
 from speedy_cifar.hyperparameters import REPLACED_BY, describe, full_settings, package_settings
 from speedy_cifar.messages import BadInput, escaped, say, show
@@ -31,7 +30,7 @@ from speedy_cifar.runs.limits import check_size
 from speedy_cifar.runs.loop import Loop
 from speedy_cifar.runs.models import is_fitted, own_model, whitening_layers
 from speedy_cifar.runs.plan import MIRROR_ADVICE, Plan, plan
-from speedy_cifar.runs.records import FORMAT, digest, weights_hash
+from speedy_cifar.runs.records import FORMAT, digest, provenance, weights_hash
 from speedy_cifar.runs.scaling import for_script
 from speedy_cifar.scripts import script_for
 
@@ -65,7 +64,8 @@ def _remember_images(net: Any, images: Images, hashes: Tensor) -> None:
 def _notes_on_the_score(net: nn.Module, images: Images) -> list[str]:
     notes = [UNCHECKED] if UNKNOWN in trained_on(net) else []
     if count := images.left_out:
-        notes.append(f"{count:,} test images are copies of training images, and are not scored.")
+        copies = "copies or near copies of training images"
+        notes.append(f"{count:,} test images are {copies}, and are not scored.")
     return notes
 
 
@@ -89,23 +89,7 @@ def _facts(loop: Loop, result: Any, data: Any) -> dict[str, Any]:
         "train_seconds": result.history[-1]["train_seconds"],
         "eval_seconds": result.eval_seconds,
         "history": result.history,
-        "versions": {"python": platform.python_version(), "torch": str(torch.__version__)},
-    }
-
-
-def _data_facts(images: Images) -> dict[str, Any]:
-    data, given = images.data, images.given
-    return {
-        "data": data.name,
-        "data_hash": images.fingerprint,
-        "classes": data.classes,
-        "train_examples": len(data.train_labels),
-        "test_examples": len(data.test_labels),
-        "left_out": images.left_out,
-        "image_shape": list(data.train_images.shape[1:]),
-        "levels": list(given.levels),
-        "labels": given.labels,
-        "labels_from": given.labels_from,
+        **provenance(loop.script),
     }
 
 
@@ -140,11 +124,13 @@ def train(
     start_from: str | Path | None = None,
     script: Any = None,
     hyp: Hyp | None = None,
+    image_size: int | tuple[int, int] = 0,
     **overrides: Any,
 ) -> tuple[nn.Module, dict[str, Any]]:
     """Train once. Returns the net and the run's record; other keywords override `hyp`.
 
     `data` is a path, what `load_data` gave, or (images, labels, test images, test labels).
+    `image_size` resizes its images, as --image-size does.
     `indices` are the rows of it to train on, and `start_from` a checkpoint to fine-tune.
     `return_logits` adds `record["logits"]`, (N, classes), and their rows as `record["scored_ids"]`.
     `script` is an edited main.py or fast.py to train with: its path, or a notebook's `globals()`.
@@ -170,21 +156,26 @@ def train(
     inherited = start.settings if start else {}
     seen = start.saved["trained_on"] if start else torch.empty(0, dtype=torch.int64)
     script.require_trainable()
-    full_settings(recipe, script, inherited | overrides)  # refuse a bad one before any download
+    if (
+        "image_size" in script.hyp and image_size
+    ):  # an edited copy's key comes first, as its flag does
+        overrides, image_size = overrides | {"image_size": image_size}, 0
+    h = full_settings(recipe, script, overrides, inherited)  # refuse a bad one before any download
     where, precision = choose_device(device, precision, script)
     name, started = prepare(where), now(where)
     arguments: Hyp = {"precision": precision}
     if eval_every is not None:
         arguments["eval_every"] = eval_every
 
-    with kept_random_state():
-        size, levels = (start.size, stored_levels(start.saved)) if start else (None, None)
-        given = as_data(data, Request(size, levels, script=script))
+    with kept_random_state(), torch.autocast(where.type, enabled=False):
+        size, levels = (start.size, stored_levels(start.saved)) if start else (0, None)
+        with script.set_to(h):  # its loader may read them
+            given = as_data(data, image_size, size, levels, script)
         planned = plan(given, recipe, script, overrides, inherited, indices=indices, seen=seen)
         h, images, switches = planned.h, planned.images, package_settings(planned.h, script)
         dtype = PRECISIONS[precision]
         check_size(script, images.data, h, bool(make_model), where.type == "cpu" and dtype)
-        scale = start.saved["record"]["scale"] if start else given.scale
+        scale = start.saved["record"]["scale"] if start else images.given.scale
         on_device, scale = for_script(script, images.data, where, scale)
         loop = Loop(script, own, switches, compile)
         if make_model:
@@ -206,7 +197,8 @@ def train(
             if verbose and (steps := script.schedule(on_device, hyp)[1]) < 50:
                 say(f"This run has only {steps} steps; more --epochs would give it more.")
             setup_seconds = load_seconds + now(where) - started
-            result, accuracy_no_tta = loop.speedrun(on_device, seed)
+            with script.noting_files():
+                result, accuracy_no_tta = loop.speedrun(on_device, seed)
             facts = _facts(loop, result, on_device) | {"accuracy_no_tta": accuracy_no_tta}
         setup_seconds += loop.warm_up_seconds
 
@@ -216,9 +208,9 @@ def train(
         names["start_from"] = str(start.path)
     if indices is not None:
         names["indices"] = f"{len(images.trained):,} rows {digest(images.trained.tolist())[:8]}"
-    record: dict[str, Any] = dict(format=FORMAT, source_hash=script.source_hash, recipe=recipe)
+    record: dict[str, Any] = dict(format=FORMAT, recipe=recipe)
     record |= dict(seed=seed, split=split, device=name, precision=precision, scale=scale)
-    record |= _data_facts(images) | facts | dict(setup_seconds=setup_seconds)
+    record |= images.facts | facts | dict(setup_seconds=setup_seconds)
     assert loop.run
     h = {key: loop.run.h.get(key, value) for key, value in h.items()}  # as the loop got them
     record |= _own_facts(h, names, loop.components.rates_by)

@@ -140,3 +140,9 @@ def test_a_pool_drops_its_oldest_graph_and_captures_it_again(captures, monkeypat
         forward(images(batch_size)).sum().backward()
         counts.append(len(captures))
     assert [b - a for a, b in itertools.pairwise(counts)] == [2, 2, 0, 2, 0, 2]
+
+
+def test_a_run_on_the_cpu_puts_nothing_on_the_gpu(like_cifar):
+    before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+    sc.train(like_cifar, device="cpu", width=8, epochs=0.5, verbose=False)
+    assert torch.cuda.memory_stats().get("allocation.all.allocated", 0) == before

@@ -1,10 +1,13 @@
 """A table with an image in each row: a column for each pixel, or one for all (FER-2013)."""
 
 import csv
+import io
 import operator
 import re
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -31,6 +34,42 @@ _FEWEST = SMALLEST**2  # pixels in an image
 _MOST = 1_000_000  # cells in a row
 _LARGEST = 2**31  # bytes
 _IS_LONG = re.compile(rf"(\D*+\d++){{{_FEWEST}}}")  # it has that many numbers
+_DECIMAL = re.compile(r"[.,](?!\d{3}\b)|(?<![\d.,])(0|\d{4,})?[.,]")  # no thousands separator
+_UNMARKED = re.compile(r"(^|\s)\d+(\s|$)")
+_SUMMARY = re.compile(r"(?i)\b((sub)?totals?|sum|average|mean)\b")
+
+
+def _lines(text: str) -> list[str]:
+    """A quoted cell may go on for lines. Its row takes the first, and leaves the others empty."""
+    lines, start = [line.rstrip("\r\n") for line in io.StringIO(text, newline="")], None
+    for i, line in enumerate(lines):
+        is_odd = line.count('"') % 2
+        if start is None:
+            start = i if is_odd else None
+        elif _IS_LONG.match(line) and _IS_LONG.match(lines[start]):  # two rows: a stray quote
+            start = i if is_odd else None
+        else:
+            lines[start], lines[i] = f"{lines[start]}\n{line}", ""
+            start = None if is_odd else start
+    return lines
+
+
+def _without_separators(rows: list[str], delimiter: str) -> list[str]:
+    """1,024 is a whole number if no cell is plainly a decimal, and others have no mark."""
+    marked = (row for row in rows if "," in row or "." in row)
+    if (first := next(marked, None)) and not any(map(_DECIMAL.search, chain([first], marked))):
+        if delimiter == "," and "," in first or any(map(_UNMARKED.search, rows)):
+            return [re.sub("[,.]", "", row) for row in rows]
+    return [row.replace(",", ".") for row in rows]
+
+
+def _summaries(images: Any, labels: Sequence[str]) -> set[int]:
+    """A spreadsheet's rows of totals or means: known by their sums, or by a label of their own."""
+    counts = Counter(labels)
+    named = {i for i, label in enumerate(labels) if counts[label] == 1 and _SUMMARY.search(label)}
+    sums = images.sum(0, dtype=float)
+    ends = [row for row in (0, len(images) - 1) if len(images) > 2 and images[row].any()]
+    return named | {row for row in ends if np.allclose(2 * images[row], sums, rtol=1e-4)}
 
 
 class _Table:
@@ -65,23 +104,25 @@ class _Table:
             return line.split(self.delimiter)
         return next(csv.reader([line], delimiter=self.delimiter, skipinitialspace=True))
 
-    def read(self, places: list[int], pixels: list[int] | None = None) -> tuple[list[Column], Any]:
+    def read(self, places: list[int], pixels: Sequence[int] = ()) -> tuple[list[Column], Any]:
         """The columns at these places, and the numbers (N, values) in those of the `pixels`."""
-        texts, values = [], []
+        texts, rows, values = [], [], []
         for number, line in self.rows.items():
             if len(cells := self.cells(line)) != len(self.headings):
                 problem = f"line {number} has {len(cells):,} cells, not {len(self.headings):,}"
                 raise Refusal(f"{problem}; mend or remove it")
             texts.append([_label(cells[place]) for place in places])
             if pixels:
-                text = " ".join(operator.itemgetter(*pixels, 0)(cells)[:-1]).replace(",", ".")
-                try:
-                    values.append(np.array(text.split(), np.float32))
-                    whole = len(values[-1]) == (len(pixels) if pixels[1:] else len(values[0]))
-                except ValueError:
-                    whole = False
-                if not whole:
-                    raise Refusal(f"a pixel on line {number} is missing or no number; mend it")
+                rows.append(" ".join(operator.itemgetter(*pixels, 0)(cells)[:-1]))
+        for number, row in zip(self.rows, _without_separators(rows, self.delimiter), strict=False):
+            try:
+                values.append(np.array(row.split(), np.float32))
+                whole = len(values[-1]) == (len(pixels) if pixels[1:] else len(values[0]))
+            except ValueError:
+                whole = False
+            if not whole:
+                way_out = "mend it, or save the table without thousands separators"
+                raise Refusal(f"a pixel on line {number} is missing or no number; {way_out}")
         by_place = zip(places, zip(*texts, strict=True), strict=True)
         return [Column(self.headings[p], p + 1, cells) for p, cells in by_place], np.array(values)
 
@@ -112,6 +153,12 @@ def _label_place(ends: list[Column], wanted: str | None) -> int:
     return the_one([*filter(like_labels, ends)] or ends).number - 1
 
 
+def _numbers_rows(column: Column) -> bool:
+    """Row numbers never repeat, also once the rows have been shuffled or filtered."""
+    is_unique = len(column.distinct) == len(column.values) > 10
+    return is_unique and not column.is_headed and all(map(str.isdecimal, column.distinct))
+
+
 def _pixel_places(table: _Table, wanted: str | None) -> list[int]:
     places = list(range(len(table.headings)))
     if len(places) < _FEWEST:
@@ -127,7 +174,7 @@ def _pixel_places(table: _Table, wanted: str | None) -> list[int]:
         places.sort(key=numbers.__getitem__)
     if not square_shape(len(places)):
         first, second, last = table.read([*places[:2], places[-1]])[0]
-        if first.counts_rows:
+        if first.counts_rows or (_numbers_rows(first) and square_shape(len(places) - 2)):
             first, places = second, places[1:]
         if not square_shape(len(places)) and square_shape(len(places) - 1):
             places.remove(_label_place([first, last], wanted))
@@ -153,7 +200,7 @@ def read(files: dict[str, Opener], request: Request, lone_file: bool) -> Found:
     notes, source, wanted = [], "", request.labels
     for name, opener in files.items():
         with naming(name):
-            lines = text_of(opener, _LARGEST).rstrip().splitlines()
+            lines = _lines(text_of(opener, _LARGEST).rstrip())
             long = (i for i, line in enumerate(lines) if _IS_LONG.match(line))
             if (start := next(long, None)) is None:
                 continue
@@ -166,6 +213,7 @@ def read(files: dict[str, Opener], request: Request, lone_file: bool) -> Found:
             kinds, columns, remarks = splits_of(columns, wanted)
             notes += [f"{name}: {remark}." for remark in remarks]
             columns = [column for column in columns if column.word not in ("id", "imageid")]
+            columns = [column for column in columns if wanted or not _numbers_rows(column)]
             if not (found := chosen(columns, wanted) if wanted else candidates(columns)):
                 if wanted and lone_file:
                     raise no_such_column(wanted, columns)
@@ -175,10 +223,13 @@ def read(files: dict[str, Opener], request: Request, lone_file: bool) -> Found:
         source = source or f"the column {column.heading!r} of {name}"
         rows_of = defaultdict(list)
         own = "train" if lone_file else ""  # a lone file is the whole set, by any name
+        if summaries := _summaries(images, column.values):
+            line = list(table.rows)[min(summaries)]
+            notes.append(f"{name}: rows of totals or means, as on line {line}, are not used.")
         for row, kind in enumerate(kinds or [None] * len(images)):
-            if column.values[row] and kind != UNUSED:
+            if column.values[row] and kind != UNUSED and row not in summaries:
                 rows_of[kind or own].append(row)
-        if left := len(images) - sum(map(len, rows_of.values())):
+        if left := len(images) - len(summaries) - sum(map(len, rows_of.values())):
             notes.append(f"{name}: {left:,} images have no label or split, and are not used.")
         for kind, rows in rows_of.items():
             arrays[f"{name}/{kind}/x"] = _held(images[rows])

@@ -95,7 +95,8 @@ def _lines(rows: list[str], delimiter: str, pictures: Pictures) -> Iterator[_Lin
 
     try:
         for cells in reader:
-            if any(map(is_a_row, rows[start + 1 : reader.line_num])):
+            quoted = (line for cell in cells if cell.splitlines()[1:] for line in cell.splitlines())
+            if reader.line_num > start + 1 and any(map(is_a_row, quoted)):
                 raise csv.Error
             if any(cells := [*map(clean, cells)]):
                 yield start + 1, cells

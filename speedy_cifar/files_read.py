@@ -9,6 +9,7 @@ import hashlib
 import importlib.util
 import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,8 @@ def _is_the_users(file: Path) -> bool:
 
 class _Watch:
     def __init__(self, hashes: Hashes, folder: Path) -> None:
-        self.hashes, self.folder = hashes, folder
+        self.hashes, self.folder, self.started = hashes, folder, time.time()
+        self.recent: dict[str, Path] = {}  # those that were written after it had started
         # Tracebacks and Dynamo read the text of modules that are running already.
         modules = filter(None, list(sys.modules.values()))
         self.passed = {getattr(module, "__dict__", {}).get("__file__") for module in modules}
@@ -68,6 +70,8 @@ class _Watch:
             beside = file.is_absolute() and file.is_relative_to(self.folder)
             name = _BESIDE + file.relative_to(self.folder).as_posix() if beside else str(file)
             self.hashes[name] = None if is_stale else _hash(file)
+            if file.stat().st_mtime > self.started - 2:  # some disks round their times
+                self.recent[name] = whole
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -91,7 +95,12 @@ def _install() -> None:
     sys.addaudithook(_on_event)  # a hook cannot be removed
 
 
-def noted_in(hashes: Hashes, folder: Path) -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def noted_in(hashes: Hashes, folder: Path) -> Iterator[Hashes]:
     """Each of the user's files that is read in here goes into `hashes`, as it was at that time."""
     _install()
-    return _only_watching(_Watch(hashes, folder))
+    with _only_watching(watch := _Watch(hashes, folder)):
+        yield hashes
+    for name, file in watch.recent.items():
+        if not file.exists():  # it was temporary, as a compiler's output is
+            del hashes[name]

@@ -126,10 +126,10 @@ class Script:
     @contextlib.contextmanager
     def _own_imports(self) -> Iterator[None]:
         """It finds the modules beside it, and not those of another script with the same names."""
-        if self.text is None:  # a notebook has its own path and modules
+        if self.text is None or self.folder == PACKAGE:  # a notebook's or a wheel's has none
             yield
             return
-        _forget_modules()
+        forgotten = _forget_modules()
         sys.modules.update(self.all_modules)
         earlier = set(sys.modules)
         try:
@@ -137,6 +137,7 @@ class Script:
                 yield
         finally:
             self.adopt(sys.modules.keys() - earlier)
+            sys.modules.update({n: m for n, m in forgotten.items() if n not in sys.modules})
 
     def adopt(self, imported: set[str]) -> None:
         """Keep the user's modules among these, which it has just imported."""
@@ -147,9 +148,6 @@ class Script:
     @property
     def all_modules(self) -> dict[str, ModuleType]:
         return {module.__name__: module for module in self.modules} | self._imported
-
-    def noting_files(self) -> contextlib.AbstractContextManager[Any]:
-        return files_read.noted_in(self.files, self.folder)
 
     def could_repeat(self, record: dict[str, Any]) -> bool:
         """Whether a stored run was made by this code, with the same files and the same torch."""
@@ -184,10 +182,9 @@ def _first_on_the_path(folder: Path) -> Iterator[None]:
         sys.path.remove(str(folder))
 
 
-def _forget_modules() -> None:
-    for script in _BY_PATH.values():
-        for name in script.all_modules:
-            sys.modules.pop(name, None)
+def _forget_modules() -> dict[str, ModuleType]:
+    names = {name for script in _BY_PATH.values() for name in script.all_modules}
+    return {name: sys.modules.pop(name) for name in names & sys.modules.keys()}
 
 
 def _execute(path: Path, name: str) -> Script:

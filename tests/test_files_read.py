@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 
 import pytest
 
@@ -101,6 +102,17 @@ def test_a_collection_is_made_again(tiny_file, tmp_path, monkeypatch):
 
 def train_with(script, *arguments, **options):
     return sc.train(*arguments, script=script, **options)
+
+
+def test_a_compilers_temporary_file_is_not_listed_and_a_callbacks_only_for_its_run(tiny, tmp_path):
+    def callback(run):
+        subprocess.run(["touch", made := tmp_path / "kernel.o"], check=True)
+        made.read_bytes(), kept.read_bytes()
+        made.unlink()
+
+    (kept := tmp_path / "kept").write_text("a")
+    assert list(train(tiny, callback=callback)[1]["files"]) == [str(kept)]
+    assert train(tiny)[1]["files"] == {}
 
 
 def test_a_docstring_changes_no_run(tiny, tmp_path):

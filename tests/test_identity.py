@@ -77,7 +77,7 @@ SAVED_AS_IT_STARTS = """if os.environ.get("SAVE"):
 def test_a_file_that_is_saved_just_after_the_start_gets_its_own_run(
     tiny_file, tmp_path, name, runs
 ):
-    """The package reads the script itself again, but a module stays as it was first imported."""
+    """The package reads both again. The module is then saved once more, so it is not known."""
     script = project(tmp_path, "import")
     text = script.read_text().replace(
         "\n\ndef main() ->", f"\n{SAVED_AS_IT_STARTS}\n\ndef main() ->"
@@ -95,7 +95,7 @@ def test_a_file_that_is_saved_just_after_the_start_gets_its_own_run(
         python(*words, cwd=tmp_path, env=os.environ | {"SAVE": saving}, check=True)
     python(*words, "--out", "afresh", cwd=tmp_path, check=True)
     *old, new = (run["test_loss"] for run in read_results(tmp_path / "results.jsonl"))
-    assert len(old) == runs - 1 and new not in old
+    assert old == [new] * (runs - 1)
     assert new == read_results(tmp_path / "afresh/results.jsonl")[0]["test_loss"]
 
 

@@ -11,6 +11,7 @@ from speedy_cifar.data.load import as_data
 from speedy_cifar.data.selection import Images, fair_to_score
 from speedy_cifar.data.sets import Data, first_classes
 from speedy_cifar.data.splits import UNKNOWN, hashes_of, keys_of
+from speedy_cifar.files_read import noted_in
 from speedy_cifar.hyperparameters import REPLACED_BY, describe, full_settings, package_settings
 from speedy_cifar.messages import BadInput, escaped, say, show
 from speedy_cifar.presets import Hyp
@@ -89,7 +90,6 @@ def _facts(loop: Loop, result: Any, data: Any) -> dict[str, Any]:
         "train_seconds": result.history[-1]["train_seconds"],
         "eval_seconds": result.eval_seconds,
         "history": result.history,
-        **provenance(loop.script),
     }
 
 
@@ -197,7 +197,8 @@ def train(
             if verbose and (steps := script.schedule(on_device, hyp)[1]) < 50:
                 say(f"This run has only {steps} steps; more --epochs would give it more.")
             setup_seconds = load_seconds + now(where) - started
-            with script.noting_files():
+            # A script may read a file only in its first run. A callback's files are not its own.
+            with noted_in(dict(script.files) if own else script.files, script.folder) as files:
                 result, accuracy_no_tta = loop.speedrun(on_device, seed)
             facts = _facts(loop, result, on_device) | {"accuracy_no_tta": accuracy_no_tta}
         setup_seconds += loop.warm_up_seconds
@@ -210,6 +211,7 @@ def train(
         names["indices"] = f"{len(images.trained):,} rows {digest(images.trained.tolist())[:8]}"
     record: dict[str, Any] = dict(format=FORMAT, recipe=recipe)
     record |= dict(seed=seed, split=split, device=name, precision=precision, scale=scale)
+    record |= provenance(script) | {"files": dict(files)}
     record |= images.facts | facts | dict(setup_seconds=setup_seconds)
     assert loop.run
     h = {key: loop.run.h.get(key, value) for key, value in h.items()}  # as the loop got them

@@ -1,1 +1,1 @@
-"""Commands that study, tune and time runs. What they share is in `shared`."""
+"""Commands that study, tune and time runs. What they share is in `speedy_cifar.lab`."""

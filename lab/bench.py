@@ -3,20 +3,17 @@
 import argparse
 import functools
 import statistics
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.shared import common, peers, race, timing
 from speedy_cifar import load_data
 from speedy_cifar.command import Parser
 from speedy_cifar.data.sets import Data
 from speedy_cifar.hyperparameters import full_settings
+from speedy_cifar.lab import common, peers, race, timing
 from speedy_cifar.messages import escaped, say, show
 from speedy_cifar.presets import RECIPES
 from speedy_cifar.runs.device import choose_device, prepare
@@ -88,7 +85,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if args.peers and (args.against or args.profile or args.runs or args.rounds == 0):
         parser.error("--peers does not go with --against, --profile, --runs or --rounds 0")
     if args.rounds == 0 and not args.profile:
-        parser.error("--rounds 0 needs --profile; lab/estimate.py counts a run's work")
+        parser.error("--rounds 0 needs --profile; speedy-cifar estimate counts a run's work")
     if args.out and not args.peers:
         parser.error("--out needs --peers")
     args.out = args.out or Path("runs/bench")

@@ -1,16 +1,13 @@
 """Time the building of a run's Triton kernels, for the simulated GPU."""
 
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.shared import common, simulated
 from speedy_cifar.command import Parser
 from speedy_cifar.hyperparameters import settings
+from speedy_cifar.lab import common, simulated
 from speedy_cifar.presets import RECIPES
 from speedy_cifar.scripts import script_for
 

@@ -1,27 +1,24 @@
 """Train many runs, keep their logits for every image, and score each image. See docs/lab.md."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.shared import common
-from lab.shared.exports import as_csv
 from speedy_cifar.command import Parser
 from speedy_cifar.data.arrays import rescaled
+from speedy_cifar.lab import common
+from speedy_cifar.lab.exports import as_csv
 from speedy_cifar.messages import show
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.records import digest
 
 with common.lab_extra():
-    from lab.shared import tables
-    from lab.shared.collection import Collection, add_options, write_arrays
-    from lab.shared.scores import Array, top
-    from lab.shared.store import database_errors
+    from speedy_cifar.lab import tables
+    from speedy_cifar.lab.collection import Collection, add_options, write_arrays
+    from speedy_cifar.lab.scores import Array, top
+    from speedy_cifar.lab.store import database_errors
 
 SHOWN = 24  # images in each of the report's galleries
 RANKINGS = ("difficulty", "suspicion", "memorisation")

@@ -1,7 +1,6 @@
 """Train once and record, layer by layer, how the network learns. See docs/lab.md."""
 
 import copy
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.shared import common
-from lab.shared.common import whitening_filters
 from speedy_cifar import identify, load_data, settings, train
 from speedy_cifar.command import Parser
 from speedy_cifar.hyperparameters import describe, refuse_idle
+from speedy_cifar.lab import common
+from speedy_cifar.lab.common import whitening_filters
 from speedy_cifar.messages import say, show
 from speedy_cifar.runs.callback import Run
 from speedy_cifar.runs.records import append_result, digest, identity

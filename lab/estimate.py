@@ -1,15 +1,11 @@
 """Run a recipe or an edited copy on the simulated A100: its seconds, memory and dearest work."""
 
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.shared import common, simulated
 from speedy_cifar.command import Parser
 from speedy_cifar.hyperparameters import full_settings, package_settings
+from speedy_cifar.lab import common, simulated
 from speedy_cifar.messages import show
 from speedy_cifar.presets import Hyp
 

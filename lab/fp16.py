@@ -5,14 +5,11 @@ are computed in fp32 from their fp16 inputs and rounded back, as tensor cores do
 """
 
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from speedy_cifar.command import main
 

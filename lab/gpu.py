@@ -19,13 +19,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+ROOT = Path(__file__).resolve().parents[1]
+IN_A_CLONE = (ROOT / "speedy_cifar").is_dir()
+if IN_A_CLONE:  # on a rented GPU it must run at once, with nothing installed
+    sys.path.insert(0, str(ROOT))
 
-from lab.shared import common, timing
-from lab.simulator import build
+from speedy_cifar.lab.simulator import build
+
 from speedy_cifar import BadInput, load_data
 from speedy_cifar.command import Parser
 from speedy_cifar.hyperparameters import flag
+from speedy_cifar.lab import common, timing
 from speedy_cifar.messages import escaped, say, show
 from speedy_cifar.presets import RECIPES, Hyp
 from speedy_cifar.runs.device import PRECISIONS, choose_device, prepare
@@ -33,7 +37,6 @@ from speedy_cifar.runs.records import append_result, read_results
 from speedy_cifar.runs.series import check_writable
 from speedy_cifar.scripts import Script, script_of
 
-ROOT = Path(__file__).resolve().parents[1]
 _RESULT = re.compile(r"Accuracy (\S+)%, in (\S+) s with TTA(?: and (\S+) s without)?")
 _ALONE = """import runpy, sys
 sys.modules.update(speedy_cifar=None, speedy_kernels=None)
@@ -69,7 +72,7 @@ def _parts(args: argparse.Namespace, scripts: dict[str, Script], changes: Hyp) -
 
     parts = [_Part(f"{name} as typed", 70, [*words, *seed], True) for name, words in typed.items()]
     if importlib.util.find_spec("airbench") and args.device == "cuda":
-        peer = [ROOT / "lab/peer.py", "airbench94", "--runs", 3, *data, *seed]
+        peer = ["-m", "speedy_cifar.lab.peer", "airbench94", "--runs", 3, *data, *seed]
         parts += [_Part("airbench94", 50, peer, True)]
     elif args.device == "cuda":
         say("To time airbench too: pip install airbench")
@@ -77,17 +80,20 @@ def _parts(args: argparse.Namespace, scripts: dict[str, Script], changes: Hyp) -
         if name == script.RECIPE and args.device == "cuda" and changes.keys() <= script.hyp.keys():
             parts += [_Part(f"{name} alone", 40, ["-c", _ALONE, *typed[name], *seed], True)]
     quick = ["-m", "not cifar and not slow"]
-    parts += [_Part("tests", 150, ["-m", "pytest", "-q", ROOT / "tests/cuda", *quick])]
-    bench = [ROOT / "lab/bench.py", "--rounds", 0, "--profile", args.out, *data, *where]
+    if IN_A_CLONE:
+        parts += [_Part("tests", 150, ["-m", "pytest", "-q", ROOT / "tests/cuda", *quick])]
+    bench = ["-m", "speedy_cifar.lab.bench", "--rounds", 0, "--profile", args.out, *data, *where]
     bench += ["--recipes", *scripts, *["--set"] * bool(args.set), *args.set]
     parts += [_Part("profile", 50, bench)]
     series = ["--seed", args.seed + 1, "--runs", args.runs, "--eval-every", 0]
     return parts + [_Part(f"{name} runs", None, [*words, *series]) for name, words in typed.items()]
 
 
-def _execute(words: list[Any], seconds: float, **how: Any) -> tuple[str, str]:
+def _execute(words: list[Any], seconds: float, env: Any = os.environ) -> tuple[str, str]:
     """In a process of its own, since a CUDA error spoils its process and a hang never ends."""
     command = [sys.executable, "-u", *map(str, words)]
+    paths = filter(None, [env.get("PYTHONPATH"), str(ROOT) if IN_A_CLONE else None])
+    how: Any = {"env": {**env, "PYTHONPATH": os.pathsep.join(paths)}}
     with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as output:
         try:
             status = subprocess.call(command, stdout=output, stderr=output, timeout=seconds, **how)

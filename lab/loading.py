@@ -1,6 +1,5 @@
 """Time and memory of `load_data` on generated 32x32 colour sets, each in a fresh process."""
 
-import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -11,11 +10,9 @@ import numpy as np
 import torch
 from PIL import Image
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.shared import common
 from speedy_cifar.command import Parser
 from speedy_cifar.data.load import load_data
+from speedy_cifar.lab import common
 from speedy_cifar.runs.device import peak_memory
 
 with common.lab_extra():

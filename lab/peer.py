@@ -18,12 +18,10 @@ import torch
 import torch.nn.functional as F
 from torchvision.transforms import Normalize
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.shared import common, peers
 from speedy_cifar import load_data
 from speedy_cifar.command import Parser
 from speedy_cifar.data.sets import Data
+from speedy_cifar.lab import common, peers
 from speedy_cifar.messages import blame
 from speedy_cifar.runs.device import choose_device
 

@@ -1,23 +1,19 @@
 """Does pruning by collect.py's difficulty beat pruning at random? See docs/lab.md."""
 
-import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.shared import common
 from speedy_cifar.command import Parser
+from speedy_cifar.lab import common
 from speedy_cifar.messages import show
 from speedy_cifar.runs.records import digest
 
 with common.lab_extra():
-    from lab.shared import stats, tables
-    from lab.shared.collection import Collection, add_options, random_rows
-    from lab.shared.runner import outcome
-    from lab.shared.scores import Array, top
-    from lab.shared.store import database_errors
+    from speedy_cifar.lab import stats, tables
+    from speedy_cifar.lab.collection import Collection, add_options, random_rows
+    from speedy_cifar.lab.runner import outcome
+    from speedy_cifar.lab.scores import Array, top
+    from speedy_cifar.lab.store import database_errors
 
 
 def measure(collection: Collection, jobs: list[tuple[Array, int]]) -> list[dict[str, Any]]:

@@ -7,19 +7,17 @@ import html
 import io
 import json
 import re
-import sys
+import statistics
 import warnings
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.shared import common
-from lab.shared.exports import as_csv, as_latex
-from speedy_cifar import BadInput, migrations, summary
+from speedy_cifar import BadInput, migrations
 from speedy_cifar.command import Parser
 from speedy_cifar.hyperparameters import describe, settings
+from speedy_cifar.lab import common
+from speedy_cifar.lab.exports import as_csv, as_latex, one_number_a_cell
 from speedy_cifar.messages import Refusal, blame, escaped, say, show
 from speedy_cifar.runs.checkpoints import read_checkpoint, write_whole
 from speedy_cifar.runs.records import digest, read_results, target
@@ -28,12 +26,12 @@ with common.lab_extra():
     import matplotlib
     from matplotlib.figure import Figure
 
-    from lab.shared import plots, tables
+    from speedy_cifar.lab import plots, tables
 
 QUESTIONS = {
     "compare": "Is the second setting better?",
     "ablate": "What is each trick worth?",
-    "exchange": "What does an epoch buy?",
+    "exchange": "What does each accuracy cost?",
     "search": "What did the search find?",
     "prune": "Does pruning by difficulty beat pruning at random?",
 }
@@ -50,6 +48,7 @@ section { display: grid; gap: 20px 32px; align-items: start;
   grid-template-columns: repeat(auto-fill, minmax(min(440px, 100%), 1fr)) }
 figure { margin: 0 } figcaption { font-weight: 600 } img { width: 100% }
 .table { overflow-x: auto; margin-bottom: 12px }
+strong { white-space: pre-line }
 table { border-collapse: collapse; font-size: 14px }
 th, td { text-align: left; padding: 3px 12px 3px 0; border-bottom: 1px solid #eee }
 </style>"""
@@ -84,13 +83,15 @@ def picture(question: str, figure: Figure | None) -> Part:
     return Part(f"<figure>{inside}</figure>", {f"-{name}.pdf": pdf.getvalue()})
 
 
-def table(rows: list[list[str]], below: str = "") -> Part:
+def table(rows: list[list[str]], below: str = "", name: str = "") -> Part:
     def line(row: list[str], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row) + "</tr>"
 
     body = line(rows[0], "th") + "".join(line(row, "td") for row in rows[1:])
     whole = f'<div><div class="table"><table>{body}</table></div>{below}</div>'
-    return Part(whole, {".csv": as_csv(rows), ".tex": as_latex(rows)})
+    return Part(
+        whole, {f"{name}.csv": as_csv(one_number_a_cell(rows)), f"{name}.tex": as_latex(rows)}
+    )
 
 
 def section(title: str, text: str, *parts: Part) -> Part:
@@ -167,12 +168,18 @@ def runs_section(records: list[dict[str, Any]], title: str = "Runs") -> Part:
         text += f" A seed that was run again counts once, by its last run; {repeats} left out."
     if len({record.get("source_hash") for record in records}) > 1:
         text += " These runs are of different code, so each version has its own rows."
-    groups, rows = {}, [["", "setting", "accuracy"]]
+    groups, rows = (
+        {},
+        [["", "setting", "runs", "accuracy (95% interval)", "deviation in points", "passed"]],
+    )
     for number, (setting, runs) in enumerate(by_setting.items(), 1):
         scores = [run["accuracy"] for run in runs]
         groups[f"#{number}"] = runs
-        verdict = summary(scores, target(runs[0])) if scores[1:] else f"1 run: {scores[0]:.2%}"
-        rows.append([f"#{number}", setting, verdict])
+        accuracy = tables.with_interval(scores) if scores[1:] else f"{scores[0]:.2%}"
+        deviation = f"{100 * statistics.stdev(scores):.2f}" if scores[1:] else ""
+        passed = str(sum(score >= aim for score in scores)) if (aim := target(runs[0])) else ""
+        rows.append([f"#{number}", setting, str(len(runs)), accuracy, deviation, passed])
+    rows = rows if plots.targets(groups) else [row[:-1] for row in rows]
     if len(groups) > plots.MOST_SHOWN:
         text += f" The figures show the {plots.MOST_SHOWN} most accurate settings."
         groups = plots.most_accurate(groups, plots.MOST_SHOWN)
@@ -225,6 +232,8 @@ def file_section(path: Path) -> Part:
     if kind == "compare":
         histories = {tables.name_of(side): side.get("histories", ()) for side in answer["sides"]}
         more = curves({name: [{"history": h} for h in its] for name, its in histories.items()})
+    if kind == "exchange" and "arms" in answer:
+        more = [table(tables.costs(answer), name="-costs")]
     title = kind.capitalize() + (f": {answer['name']}" if answer.get("name") else "")
     return section(title, answer["setting"], plot, words, *more)
 

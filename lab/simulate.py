@@ -7,11 +7,8 @@ python lab/simulate.py values -m pytest tests/cuda      # is it right?
 import argparse
 import os
 import sys
-from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.simulator import build
+from speedy_cifar.lab.simulator import build
 
 
 def simulate() -> None:

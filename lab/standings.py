@@ -1,16 +1,13 @@
 """Make the README's table and picture, and the table of CPUs, from docs/figures.json."""
 
 import json
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.shared import common, figures, simulated
 from speedy_cifar.command import Parser
 from speedy_cifar.hyperparameters import settings
+from speedy_cifar.lab import common, figures, simulated
 from speedy_cifar.messages import blame
 from speedy_cifar.presets import SCRIPTS
 from speedy_cifar.runs.checkpoints import write_whole
@@ -20,7 +17,7 @@ with common.lab_extra():
     import matplotlib
     from matplotlib.figure import Figure
 
-    from lab.shared import plots
+    from speedy_cifar.lab import plots
 
 ROOT = Path(__file__).resolve().parents[1]
 FIGURES = ROOT / "docs/figures.json"

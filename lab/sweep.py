@@ -2,28 +2,26 @@
 
 import argparse
 import math
-import sys
 from collections.abc import Sequence
-from itertools import combinations
+from itertools import combinations, product
 from pathlib import Path
 from typing import Any
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-
-from lab.shared import common
-from lab.shared.arms import parse_arms, winner_named, words_of_arms
-from speedy_cifar import BadInput, Diverged
+from speedy_cifar import BadInput
 from speedy_cifar.command import Parser
 from speedy_cifar.hyperparameters import describe
+from speedy_cifar.lab import common
+from speedy_cifar.lab.arms import parse_arms, winner_named, words_of_arms
 from speedy_cifar.messages import escaped, show
 from speedy_cifar.presets import RECIPES, Hyp
 from speedy_cifar.runs.records import digest
 
 with common.lab_extra():
-    from lab.shared import stats, tables
-    from lab.shared.runner import Runner, outcome
-    from lab.shared.search import parse_space, search
-    from lab.shared.store import database_errors
+    from speedy_cifar.lab import stats, tables
+    from speedy_cifar.lab.exchange import costs_to_reach
+    from speedy_cifar.lab.runner import Runner, outcome
+    from speedy_cifar.lab.search import parse_space, search
+    from speedy_cifar.lab.store import database_errors
 
 TRICKS: dict[str, Hyp] = {  # how each is switched off; the first key tells whether it is on
     "whitening": {"whiten": False},
@@ -66,13 +64,17 @@ def measure(runner: Runner, args: argparse.Namespace, arms: list[Hyp]) -> list[A
     return [{"settings": s, **outcome(records)} for s, records in zip(arms, runs, strict=True)]
 
 
-def compare(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
-    first, *others = arms = args.arms
+def prepare_arms(runner: Runner, args: argparse.Namespace, lengths: Sequence[Hyp] = ({},)) -> None:
+    """Name them, and refuse those that cannot be compared. Each will run at these lengths."""
+    first, *_ = arms = args.arms
     winners = [winner_named(words) for words in words_of_arms(args)]
     if any(winners):  # they were chosen by their luck on the search's seeds
         args.seed += 2 * args.seed + _AFTER_ANY_SEARCH
     names = args.names or [name and Path(name).stem for name in winners]
     runner.names = {digest(arm): name for arm, name in zip(arms, names, strict=True) if name}
+    for arm, length in product(arms, lengths) if arms[1:] else ():
+        name = ", ".join([runner.name(arm), *[describe(length)] * bool(length)])
+        runner.names[digest(arm | length)] = name
     runner.refuse_idle(arms)
     for arm in arms:
         runner.refuse_lost_edits(arm)
@@ -86,13 +88,17 @@ def compare(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
         if runner.key(a, 0) == runner.key(b, 0):
             raise BadInput(f"the arms {both} have the same code and settings; change one")
     for a, b, both in pairs:
-        if runner.have_same_outcome(a, b):
+        if runner.have_same_outcome(a | lengths[0], b | lengths[0]):
             problem = f"the arms {both} train the very same weights, so the change has no effect"
             raise BadInput(f"{problem}; check that the script reads it")
-    sides = measure(runner, args, arms)
+
+
+def compare(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
+    prepare_arms(runner, args)
+    sides = measure(runner, args, args.arms)
     for side in sides:
         side["name"] = runner.name(side["settings"])
-    results = [by_seed(sides[0], side, len(others), args.score) for side in sides[1:]]
+    results = [by_seed(sides[0], side, len(sides) - 1, args.score) for side in sides[1:]]
     return {"sides": sides, "score": args.score, "paired": results, **results[0]}
 
 
@@ -116,14 +122,11 @@ def ablate(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
 def exchange(runner: Runner, args: argparse.Namespace) -> dict[str, Any]:
     if len(set(args.epochs)) < 3:
         raise BadInput("--epochs needs three different values or more, to fit a curve")
-    runner.refuse_idle([{}])
-    points = measure(runner, args, [{"epochs": epochs} for epochs in sorted(set(args.epochs))])
-    if lost := [point["settings"] for point in points if point["diverged"]]:
-        raise Diverged(f"runs with {describe(lost[0])} diverged; --set a lower rate")
-    epochs = [point["settings"]["epochs"] for point in points for _ in point["accuracies"]]
-    scores = [score for point in points for score in point["accuracies"]]
-    goal = {"target": args.target, "pass_rate": args.pass_rate}
-    return {"points": points, **goal, **stats.exchange_rate(epochs, scores, **goal)}
+    if any(word.startswith("epochs=") for words in words_of_arms(args) for word in words):
+        raise BadInput("every arm runs at each of --epochs; leave epochs= out of the arms")
+    lengths = sorted(set(args.epochs))
+    prepare_arms(runner, args, [{"epochs": epochs} for epochs in lengths])
+    return costs_to_reach(runner, args.arms, lengths, target=args.target, pass_rate=args.pass_rate)
 
 
 def share(text: str) -> float:
@@ -154,16 +157,19 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         common.add_study_options(sub)
         return sub.add_argument
 
-    add = command(compare, "Are the other settings better than the first?")
-    side = "KEY=VALUE|FILE.py|winner=NAME"  # an edited script, or the winner of a search
-    add("--a", **common.ADDS_UP, metavar=side, help="the first; by default, as --set")
-    add("--b", **common.ADDS_UP, metavar=side, help="the second")
-    add("--arm", nargs="+", action="append", metavar=side, help="one more; give it for each")
-    add("--names", nargs="+", metavar="NAME", help="one for each arm, for the tables and figures")
+    def with_arms(add: Any) -> Any:
+        side = "KEY=VALUE|FILE.py|winner=NAME"  # an edited script, or the winner of a search
+        add("--a", **common.ADDS_UP, metavar=side, help="the first; by default, as --set")
+        add("--b", **common.ADDS_UP, metavar=side, help="the second")
+        add("--arm", nargs="+", action="append", metavar=side, help="one more; give it for each")
+        add("--names", nargs="+", metavar="NAME", help="one for each arm, for tables and figures")
+        return add
+
+    with_arms(command(compare, "Are the other settings better than the first?"))
     add = command(ablate, "What is each trick worth?")
     add("--tricks", nargs="+", metavar="NAME", help="by default, all that are on")
-    add = command(exchange, "What does an epoch buy?")
-    add("--epochs", nargs="+", type=float, required=True)
+    add = with_arms(command(exchange, "What does each setting cost to reach an accuracy?"))
+    add("--epochs", nargs="+", type=float, required=True, help="three or more, around the target")
     add("--target", type=share, default=RECIPES["speedy"].target, help="the accuracy wanted")
     add("--pass-rate", type=share, default=0.95, help="the share of runs that should reach it")
     add = command(search, "Which values are best?")
@@ -189,11 +195,11 @@ def save(runner: Runner, args: argparse.Namespace, answer: dict[str, Any]) -> Pa
     name += [getattr(args, key, None) for key in ("tricks", "sampler", "front", "target")]
     name += [*args.arm, *filter(None, [getattr(args, "name", None)])]
     name += ["loss"] * (answer.get("score") == "loss")
-    if "seconds_label" in answer:
-        name.append(answer["seconds_label"])
+    name += [answer[key] for key in ("seconds_label", "unit") if key in answer]
     rest = [getattr(args, key, None) for key in ("pass_rate", "population", "finalists")]
     rest.append(sorted(set(getattr(args, "epochs", ()))))
     rest += [runner.key(side["settings"], args.seed) for side in answer.get("sides", ())]
+    rest += [runner.key(arm, args.seed) for arm in args.arms[1:]] * ("arms" in answer)
     size = [args.runs, getattr(args, "trials", 0)]
     asked = {"question": digest([name, rest]), "size": size}
     return common.save_answer(args.out, args.command, digest(name)[:8], answer | asked)
@@ -205,7 +211,7 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     parse_space(args.space, base)
     with database_errors():
         runner = Runner(args, base)
-        if args.command != "compare":
+        if args.command not in ("compare", "exchange"):
             runner.refuse_lost_edits({})
         try:
             answer = args.function(runner, args)
@@ -223,7 +229,7 @@ def sweep(argv: Sequence[str] | None = None) -> None:
     path = save(runner, args, {"setting": setting, **answer, "notes": runner.notes})
     kept = [f"{script} is kept as {args.out / name}" for script, name in runner.kept.items()]
     show(setting, common.as_text(rows), conclusion, *runner.notes, *kept)
-    show(f"Saved as {path}")
+    show(f"Saved as {path}. For figures and tables: speedy-cifar report {args.out}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from speedy_cifar.hyperparameters import settings
 from speedy_cifar.messages import BadInput, Diverged
 from speedy_cifar.runs.checkpoints import load_checkpoint, save_checkpoint
 from speedy_cifar.runs.prediction import export, predict
-from speedy_cifar.runs.records import summary
+from speedy_cifar.runs.summaries import summary
 from speedy_cifar.runs.train import train
 from speedy_cifar.scripts import script_of
 

@@ -8,6 +8,8 @@ import inspect
 import io
 import os
 import re
+import runpy
+import shutil
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -15,7 +17,8 @@ from typing import Any, NoReturn
 
 from speedy_cifar import presets
 from speedy_cifar.hyperparameters import defaults, flag, full_settings, other_home, refuse_idle
-from speedy_cifar.messages import BadInput, Diverged, escaped, say
+from speedy_cifar.lab import COMMANDS
+from speedy_cifar.messages import BadInput, Diverged, Refusal, blame, escaped, say, show
 from speedy_cifar.presets import RECIPES, Hyp
 from speedy_cifar.runs.checkpoints import Start
 from speedy_cifar.runs.device import PRECISIONS, choose_device
@@ -23,8 +26,22 @@ from speedy_cifar.runs.scoring import use_checkpoint
 from speedy_cifar.runs.series import run_series
 from speedy_cifar.scripts import Script, script_for, script_of
 
+_EXAMPLES = """examples:
+  speedy-cifar --runs 20 --out runs/speedy
+  speedy-cifar --data my-photos --image-size 32 --mirror --save net.pt
+  speedy-cifar --recipe fast --copy mine.py    # a script to edit, if you have no clone
+  speedy-cifar sweep compare --set recipe=fast --b mine.py --runs 10
+  speedy-cifar sweep exchange --set recipe=fast --b mine.py --epochs 8 12 16
+  speedy-cifar report runs/study"""
+
 
 class Parser(argparse.ArgumentParser):
+    command: str | None = None  # as the user typed it, if that was not a file's name
+
+    def __init__(self, **options: Any) -> None:
+        options.setdefault("prog", self.command)
+        super().__init__(**options)
+
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message}; see --help")
 
@@ -90,6 +107,7 @@ def _add_options(parser: Parser, script: Script) -> None:
     add("--resume", action="store_true", help="skip the seeds that --out has for these settings")
     add("--save", type=Path, metavar="FILE", help="write a checkpoint (one a seed with --runs)")
     add("--start-from", type=Path, metavar="FILE", help="fine-tune a checkpoint, by its settings")
+    add("--copy", type=Path, metavar="FILE", help="write the recipe's script there, to edit")
     add("--load", type=Path, metavar="FILE", help="score a checkpoint on --data; no training")
     add("--predict", type=Path, nargs="+", metavar="PATH", help="label files or folders by --load")
 
@@ -129,8 +147,15 @@ def parse(argv: Sequence[str], given: Script) -> tuple[argparse.Namespace, Hyp]:
         start = Start.of(args.start_from, args.recipe, given)
     recipe, script = (start.recipe, start.script) if start else script_for(args.recipe, given)
 
-    text = "Train to 94% on CIFAR-10."
-    parser = Parser(description=text, allow_abbrev=False, conflict_handler="resolve")
+    commands = [f"  speedy-cifar {name:10}{what}" for name, what in COMMANDS.items()]
+    text = "\n".join(["commands, each with its own --help:", *commands, "", _EXAMPLES])
+    parser = Parser(
+        usage="%(prog)s [options] [settings], to train to 94%% on CIFAR-10 or on other data",
+        description=text,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+        conflict_handler="resolve",
+    )
     parser._negative_number_matcher = re.compile(r"-\.?\d")  # -1e-3 and -1,1 are values, not flags
     _add_options(parser, script)
     _add_settings(parser, script)
@@ -200,9 +225,30 @@ def exit_status(command: Callable[[], None]) -> int:
     return 0
 
 
+def _copy(script: Script, path: Path) -> None:
+    with blame(f"--copy {path}"):
+        if path.exists():
+            raise Refusal("it exists, and may have your edits; choose another name")
+        shutil.copyfile(script.names["__file__"], path)
+    show(f"Wrote {path}, a copy of {script.file}. Edit it, and run it with python.")
+
+
+def _run_in_the_lab(name: str, words: Sequence[str]) -> int:
+    """It runs the very file that `python lab/NAME.py` does, and that ends by exiting."""
+    sys.argv, Parser.command = [name, *words], f"speedy-cifar {name}"
+    runpy.run_module(f"speedy_cifar.lab.{name}", run_name="__main__", alter_sys=True)
+    return 0
+
+
 def main(argv: Sequence[str] | None = None, script: Any = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    if words and words[0] in COMMANDS and script is None:
+        return _run_in_the_lab(words[0], words[1:])
+
     def command() -> None:
-        args, overrides = parse(sys.argv[1:] if argv is None else argv, script_of(script))
+        args, overrides = parse(words, script_of(script))
+        if args.copy:
+            return _copy(args.script, args.copy)
         if args.load:
             return use_checkpoint(args)
         with unbreakable_output() if args.out or args.save else contextlib.nullcontext():

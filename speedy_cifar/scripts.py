@@ -29,8 +29,8 @@ _BY_HASH: dict[str, "Script"] = {}  # every script that has trained or loaded a 
 _BY_PATH: dict[Path, "Script"] = {}
 
 
-def _sources(package: Path) -> dict[Path, bytes]:
-    return {file.relative_to(package): file.read_bytes() for file in package.rglob("*.py")}
+def _sources(folder: Path) -> dict[Path, bytes]:
+    return {file.relative_to(folder): file.read_bytes() for file in folder.rglob("*.py")}
 
 
 def _clones() -> list[Path]:
@@ -48,11 +48,12 @@ def _stock_folder() -> Path:
     """A wheel has the scripts inside the package. A clone has them beside it."""
     if not (PACKAGE / "main.py").exists():
         return PACKAGE.parent
+    ours = _sources(PACKAGE)
     for clone in _clones():
         theirs = _sources(clone / PACKAGE.name)
-        with contextlib.suppress(OSError):
-            theirs |= {Path(name): (clone / name).read_bytes() for name in SCRIPTS.values()}
-        if theirs != _sources(PACKAGE) or _sources(clone / KERNELS.name) != _sources(KERNELS):
+        with contextlib.suppress(OSError):  # the scripts and the lab lie beside its package
+            theirs |= {file: (clone / file).read_bytes() for file in ours.keys() - theirs.keys()}
+        if theirs != ours or _sources(clone / KERNELS.name) != _sources(KERNELS):
             problem = f"the installed speedy-cifar differs from the clone in {clone}"
             raise BadInput(f"{problem}; run `pip install -e .` there, so that edits count")
     return PACKAGE

@@ -7,9 +7,9 @@ import sys
 import numpy as np
 import pytest
 import torch
+from speedy_cifar.lab.simulator import build
 
 import speedy_cifar as sc
-from lab.simulator import build
 from speedy_cifar.data.sets import Data
 from speedy_kernels import graphs
 from tests.datasets import write_cifar

@@ -6,8 +6,8 @@ import torch
 
 import speedy_cifar as sc
 from lab import bench
-from lab.shared import timing
 from speedy_cifar.command import exit_status
+from speedy_cifar.lab import timing
 from speedy_cifar.scripts import script_for
 from tests.helpers import one_line, written
 

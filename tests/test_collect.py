@@ -10,9 +10,9 @@ import torch
 
 import speedy_cifar as sc
 from lab import collect, prune, report
-from lab.shared import store
-from lab.shared.scores import image_scores
 from speedy_cifar.command import Parser, exit_status
+from speedy_cifar.lab import store
+from speedy_cifar.lab.scores import image_scores
 from tests.datasets import arrays, write_folders
 from tests.helpers import one_line
 

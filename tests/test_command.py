@@ -13,9 +13,9 @@ from PIL import Image
 from scipy import stats
 
 import speedy_cifar as sc
-from lab.shared import tables
 from speedy_cifar.command import main
 from speedy_cifar.hyperparameters import flag
+from speedy_cifar.lab import tables
 from speedy_cifar.runs.records import (
     CIFAR10_HASH,
     _student_quantile,

@@ -7,7 +7,7 @@ from torch import nn
 
 from lab import report
 from lab.dynamics import Dynamics, effective_rank, record_run, separation
-from lab.shared.plots import MEASURES
+from speedy_cifar.lab.plots import MEASURES
 from tests.helpers import train
 
 

@@ -3,13 +3,13 @@
 import re
 
 import pytest
+from speedy_cifar.lab.simulator import build
 
 from lab import builds, estimate
-from lab.shared import figures, simulated
-from lab.simulator import build
 from lab.standings import FIGURES
 from speedy_cifar import settings
 from speedy_cifar.command import exit_status
+from speedy_cifar.lab import figures, simulated
 from speedy_cifar.scripts import script_for
 from tests.helpers import one_line, written
 

@@ -8,8 +8,8 @@ import pytest
 
 import speedy_cifar as sc
 from lab import collect, report, sweep
-from lab.shared import collection
 from speedy_cifar.command import main
+from speedy_cifar.lab import collection
 from speedy_cifar.runs.records import read_results
 from speedy_cifar.scripts import script_for
 from tests.helpers import FLAGS, python, train, written

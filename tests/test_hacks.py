@@ -11,8 +11,8 @@ from torch import nn
 
 import speedy_cifar as sc
 from lab.fp16 import TensorCores
-from lab.shared import common
 from speedy_cifar.command import main, parse
+from speedy_cifar.lab import common
 from speedy_cifar.presets import RECIPES
 from speedy_cifar.scripts import script_of
 from tests.helpers import (

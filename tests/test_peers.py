@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from lab import bench
-from lab.shared import peers, race, timing
 from speedy_cifar.command import exit_status
 from speedy_cifar.data.sets import Data
+from speedy_cifar.lab import peers, race, timing
 from speedy_cifar.runs.records import read_results
 from tests.helpers import one_line, python
 

@@ -12,10 +12,10 @@ import torch
 
 import speedy_cifar as sc
 from lab import collect, gpu, report, sweep
-from lab.shared import figures
-from lab.shared.scores import image_scores
-from lab.shared.store import Store
 from speedy_cifar.command import Parser, main
+from speedy_cifar.lab import figures
+from speedy_cifar.lab.scores import image_scores
+from speedy_cifar.lab.store import Store
 from speedy_cifar.runs.checkpoints import UNCHECKED
 from speedy_cifar.runs.evaluation import ImageScores
 from speedy_cifar.runs.prediction import logits_of

@@ -11,9 +11,9 @@ import pytest
 
 import speedy_cifar as sc
 from lab import dynamics, report, sweep
-from lab.shared.exports import as_csv, as_latex
-from lab.shared.plots import compare
 from speedy_cifar.command import main
+from speedy_cifar.lab.exports import as_csv, as_latex
+from speedy_cifar.lab.plots import compare
 from speedy_cifar.runs.records import CIFAR10_HASH, append_result
 from tests.helpers import FLAGS, SCRIPT, train
 

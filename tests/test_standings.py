@@ -9,9 +9,9 @@ from PIL import Image
 
 import speedy_cifar as sc
 from lab import standings
-from lab.shared import figures, simulated
-from lab.shared.figures import PUBLISHED, SIMULATED, Row
 from speedy_cifar.command import exit_status
+from speedy_cifar.lab import figures, simulated
+from speedy_cifar.lab.figures import PUBLISHED, SIMULATED, Row
 from speedy_cifar.presets import RECIPES
 from speedy_cifar.runs.records import CIFAR10_HASH, append_result
 from tests.helpers import one_line, train

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from lab.shared import stats
+from speedy_cifar.lab import stats
 
 NOISE = 0.0013
 

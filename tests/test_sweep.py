@@ -13,9 +13,9 @@ import sqlalchemy as sql
 
 import speedy_cifar as sc
 from lab import report, sweep
-from lab.shared import seconds, simulated
-from lab.shared.store import RUNS, Store
 from speedy_cifar.command import exit_status
+from speedy_cifar.lab import seconds, simulated
+from speedy_cifar.lab.store import RUNS, Store
 from speedy_cifar.presets import RECIPES
 from speedy_cifar.runs.records import read_results
 from speedy_cifar.scripts import script_of
@@ -400,7 +400,7 @@ def test_a_damaged_stored_run_is_one_line_and_is_made_again(ask, tmp_path, train
         ("search --space lr=0.1:1 --set validation=0", "test set"),
         ("compare --b validation=0", "different images"),
         ("compare --b nowhere.py", "nowhere.py"),
-        (f"compare --b {ROOT / 'lab/shared/stats.py'}", "a copy of today's main.py"),
+        (f"compare --b {ROOT / 'speedy_cifar/lab/stats.py'}", "a copy of today's main.py"),
         ("compare --b tta=1 --runs 1000000", "at most"),
         (f"compare --b tta=1 --seed {'9' * 20}", "at most"),
         ("compare --b one.py two.py", "--arm two.py"),
@@ -436,7 +436,7 @@ def postgres():
 WORKER = """import os, sys, time
 sys.path.insert(0, {root!r})
 from lab import sweep
-from lab.shared import common, runner
+from speedy_cifar.lab import common, runner
 
 def train(*args, real=runner.train, **options):
     if options["hyp"]["epochs"] < 1:  # it only tries whether the key has an effect

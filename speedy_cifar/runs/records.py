@@ -1,18 +1,15 @@
 """Records: when two runs are the same, and result lines."""
 
 import contextlib
-import functools
 import hashlib
 import json
 import math
 import os
 import platform
-import statistics
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from pathlib import Path, PurePath
 from typing import Any
 
-import mpmath
 import numpy as np
 import torch
 from filelock import FileLock
@@ -162,23 +159,3 @@ def target(record: dict[str, Any]) -> float | None:
     """The accuracy that a run's recipe aims at, if the run was scored on CIFAR-10's test set."""
     on_cifar10 = str(record.get("data_hash"))[16:] == CIFAR10_HASH[16:]
     return RECIPES.get(record.get("recipe", ""), RECIPES["speedy"]).target if on_cifar10 else None
-
-
-@functools.cache
-def _student_quantile(freedom: int) -> float:
-    """The t such that Student's distribution has 95% of its mass between -t and t."""
-
-    def excess(t: Any) -> Any:
-        return mpmath.betainc(0.5, freedom / 2, 0, t**2 / (freedom + t**2), regularized=True) - 0.95
-
-    return float(mpmath.findroot(excess, (1.9, 13), solver="bisect", tol=1e-12))
-
-
-def summary(accuracies: Sequence[float], aim: float | None = None) -> str:
-    """Their mean and its interval, and how many reach `aim`."""
-    n, mean, std = len(accuracies), statistics.mean(accuracies), statistics.stdev(accuracies)
-    reach = _student_quantile(n - 1) * std / math.sqrt(n)
-    interval = f"95% interval {max(0, mean - reach):.2%} to {min(1, mean + reach):.2%}"
-    spread = f"deviation {100 * std:.2f} points, {interval}" if std else "all alike, so no interval"
-    passed = f"; {sum(a >= aim for a in accuracies)} of {n} passed {aim:.0%}" if aim else ""
-    return f"{n} runs: mean {mean:.2%}, {spread}{passed}"

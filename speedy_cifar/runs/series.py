@@ -6,15 +6,17 @@ import itertools
 import json
 import os
 import re
-import statistics
+import sys
 import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 from torch import nn
 
+from speedy_cifar.code_hash import STARTED_AT
 from speedy_cifar.data.load import load_data
 from speedy_cifar.data.sets import Data
 from speedy_cifar.hyperparameters import full_settings, learning_rates
@@ -29,10 +31,10 @@ from speedy_cifar.runs.records import (
     identity,
     read_results,
     result_line,
-    summary,
     target,
     timed_on,
 )
+from speedy_cifar.runs.summaries import driver, p_value, summary, times
 from speedy_cifar.runs.train import train
 from speedy_cifar.scripts import names_if_running
 
@@ -165,23 +167,22 @@ def _keep(args: argparse.Namespace, net: nn.Module, record: dict[str, Any]) -> N
         raise failure
 
 
-def _times(runs: list[dict[str, Any]], how: str) -> Iterator[str]:
-    """Of the runs that were timed as this command's are, apart by the fast paths that they had."""
-    if others := [timed_on(run) for run in runs if timed_on(run) != how]:
-        ways = " and ".join(dict.fromkeys(others))
-        yield f"No seconds are shown for {len(others)} stored runs: they ran on {ways}, not {how}."
-    groups: dict[str, list[dict[str, Any]]] = {}
-    for run in (run for run in runs if timed_on(run) == how):
-        kernels = [name for name, its in run.get("kernels", {}).items() if its == {"used": True}]
-        paths = [name for name in ("compiled", "graphed") if run.get(name)]
-        paths += [f"{' and '.join(kernels)} kernels"] * bool(kernels)
-        groups.setdefault(", ".join([how, *paths]), []).append(run)
-    for way, alike in groups.items():
-        training = [run["train_seconds"] for run in alike]
-        whole = [run["train_seconds"] + run.get("eval_seconds", 0) for run in alike]
-        spread = f" (std {statistics.stdev(whole):.2f})" if len(alike) > 1 else ""
-        with_tta = f"Mean {statistics.mean(whole):.2f} s{spread} with TTA"
-        yield f"{with_tta}, and {statistics.mean(training):.2f} s of training, on {way}"
+def _ending(args: argparse.Namespace, runs: list[Any], first_result: float | None) -> Iterator[str]:
+    """All that a claim of a record reports. `first_result` is when this command had one."""
+    accuracies, aim = [run["accuracy"] for run in runs], target(runs[0])
+    yield summary(accuracies, aim)
+    if aim and len(set(accuracies)) > 1:
+        p = p_value(accuracies, aim)
+        yield f"One-sided t-test that the mean reaches {aim:.0%}: p = {p:.2g}"
+    device, precision = choose_device(args.device, args.precision, args.script)
+    yield from times(
+        runs, timed_on({"device": (name := prepare(device)), "compiled": args.compile})
+    )
+    setup = [name, f"driver {driver()}"] if device.type == "cuda" else [name]
+    setup += [f"torch {torch.__version__}", precision]
+    if first_result and "IPython" not in sys.modules:  # a notebook's process began long ago
+        setup.append(f"{first_result - STARTED_AT:.1f} s from the prompt to the first result")
+    yield " | ".join(setup)
 
 
 def run_series(args: argparse.Namespace, overrides: Hyp) -> None:
@@ -201,9 +202,10 @@ def run_series(args: argparse.Namespace, overrides: Hyp) -> None:
     options["load_seconds"] = time.perf_counter() - started
     stored = _Stored(args, data, overrides, seeds) if args.resume else None
     done = stored.resumed() if stored else {}
+    first_result = None
     for seed in stored.claimed(done) if stored else seeds:
         net, done[seed] = train(data, args.recipe, seed=seed, hyp=overrides, **options)
-        options["load_seconds"] = 0
+        options["load_seconds"], first_result = 0, first_result or time.time()
         if names := names_if_running(args.given.names.get("__file__")):
             names.update(net=net, record=done[seed])  # for a notebook or `python -i` to look at
         if done[seed]["failed"] == "blew up":
@@ -211,6 +213,4 @@ def run_series(args: argparse.Namespace, overrides: Hyp) -> None:
             raise Diverged(f"seed {seed} blew up, so it is not kept; lower {rates}")
         _keep(args, net, done[seed])
     if args.runs > 1:
-        print(summary([record["accuracy"] for record in done.values()], target(done[args.seed])))
-        device = prepare(choose_device(args.device, args.precision, args.script)[0])
-        show(*_times([*done.values()], timed_on({"device": device, "compiled": args.compile})))
+        show(*_ending(args, [*done.values()], first_result))

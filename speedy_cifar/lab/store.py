@@ -16,7 +16,7 @@ import filelock
 import optuna
 import sqlalchemy as sql
 
-from lab.shared.common import FORMAT
+from speedy_cifar.lab.common import FORMAT
 from speedy_cifar.messages import BadInput, brief, counted, say
 from speedy_cifar.runs.records import check_record, digest
 

@@ -10,9 +10,9 @@ from unittest import mock
 import torch
 from torch import nn
 
-from lab.shared.timing import Training
 from speedy_cifar.data.sets import Data
 from speedy_cifar.hyperparameters import full_settings
+from speedy_cifar.lab.timing import Training
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.device import now, prepare
 from speedy_cifar.scripts import script_for

@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lab.simulator import build
-from lab.simulator.timeline import dearest
 from speedy_cifar.hyperparameters import package_settings
+from speedy_cifar.lab.simulator import build
 from speedy_cifar.messages import BadInput
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.device import peak_memory
@@ -60,7 +59,7 @@ def _in_a_process(job: bytes, source_hash: str, **variables: str) -> dict[str, A
         done = subprocess.run(command, input=job, env=environment, capture_output=True)
         if done.returncode:
             cause = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-            raise BadInput(f"the simulated run failed ({cause}); try it with lab/simulate.py")
+            raise BadInput(f"the simulated run failed ({cause}); try it with speedy-cifar simulate")
         return json.loads(answer.read_bytes())
 
 
@@ -72,7 +71,8 @@ def _blank_data(script: Script, sizes: Sizes) -> Any:
 
 
 def _simulate(file: str, h: Hyp, sizes: tuple[Any, ...], alone: bool) -> dict[str, Any]:
-    from lab.simulator.clock import timeline
+    from lab.simulator.clock import timeline  # by the name under which it started this process
+    from lab.simulator.timeline import dearest
 
     def marking_its_end(function: Callable) -> Callable:
         def marked(*arguments: Any) -> Any:

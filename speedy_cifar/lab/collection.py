@@ -10,15 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lab.shared import common
-from lab.shared.scores import Array, image_scores
-from lab.shared.store import Store
 from speedy_cifar import BadInput, predict, settings, train
 from speedy_cifar.data.selection import Images
 from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import keys_of
 from speedy_cifar.files_read import are_unchanged
 from speedy_cifar.hyperparameters import describe, refuse_idle
+from speedy_cifar.lab import common
+from speedy_cifar.lab.scores import Array, image_scores
+from speedy_cifar.lab.store import Store
 from speedy_cifar.messages import blame, escaped
 from speedy_cifar.runs.checkpoints import write_whole
 from speedy_cifar.runs.device import choose_device

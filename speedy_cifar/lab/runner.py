@@ -8,9 +8,6 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock
 
-from lab.shared import stats
-from lab.shared.common import load_announced, own_device
-from lab.shared.store import Store
 from speedy_cifar import BadInput, Diverged, load_data, train
 from speedy_cifar.data.demo import DEMO
 from speedy_cifar.data.selection import fingerprint_of
@@ -18,6 +15,9 @@ from speedy_cifar.data.sets import Data
 from speedy_cifar.data.splits import keys_of
 from speedy_cifar.files_read import are_unchanged
 from speedy_cifar.hyperparameters import defaults, describe, refuse_idle
+from speedy_cifar.lab import stats
+from speedy_cifar.lab.common import load_announced, own_device
+from speedy_cifar.lab.store import Store
 from speedy_cifar.messages import counted, say
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.checkpoints import write_whole

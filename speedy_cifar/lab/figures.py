@@ -5,9 +5,9 @@ import statistics
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lab.shared import common, timing
-from lab.shared.peers import STOCK_EAGER, STOCK_KERNELS
 from speedy_cifar import BadInput, settings
+from speedy_cifar.lab import common, timing
+from speedy_cifar.lab.peers import STOCK_EAGER, STOCK_KERNELS
 from speedy_cifar.messages import blame
 from speedy_cifar.presets import SCRIPTS
 from speedy_cifar.runs.records import CIFAR10_HASH, read_results

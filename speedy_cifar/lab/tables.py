@@ -1,10 +1,11 @@
 """The answers of `sweep.py` as rows of text, for the terminal and for the report alike."""
 
+import math
 import statistics
 from typing import Any
 
-from lab.shared import stats
 from speedy_cifar.hyperparameters import describe
+from speedy_cifar.lab import stats
 
 Table = tuple[list[list[str]], str]  # the rows, headings first, and a conclusion
 
@@ -56,6 +57,23 @@ def outcomes(rows: list[dict[str, Any]], score: str = "accuracy") -> list[list[s
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
+def _unequal_cost(side: dict[str, Any], first: dict[str, Any]) -> str:
+    """More work buys accuracy by itself. A CPU's seconds say little of a GPU's, so do not count."""
+    ratios = {"FLOPs": side["flops"] / first["flops"]} if side["flops"] and first["flops"] else {}
+    devices = {*side.get("devices", ()), *first.get("devices", ())}
+    if (
+        len(devices) == 1
+        and not devices.pop().startswith("cpu")
+        and not (side["diverged"] or first["diverged"])
+    ):
+        ratios["seconds"] = sum(side["train_seconds"]) / sum(first["train_seconds"])
+    sizes = [f"{r:.2f} times the {unit}" for unit, r in ratios.items() if abs(r - 1) > 0.02]
+    if not sizes:
+        return ""
+    way_out = "for equal cost, give these arms to speedy-cifar sweep exchange"
+    return f" But it takes {' and '.join(sizes)}; {way_out}."
+
+
 def compare(answer: dict[str, Any]) -> Table:
     results, lines = answer.get("paired", [answer]), []  # an old answer is not paired
     (first, *others), score = answer["sides"], answer.get("score", "accuracy")
@@ -64,6 +82,7 @@ def compare(answer: dict[str, Any]) -> Table:
         unit = "in the loss" if score == "loss" else "points"
         size = f"{gap(result, score)} {unit}: " if gap(result) else ""
         lines.append(f"{name_of(side)} against {name_of(first)}{how}: {size}{result['verdict']}.")
+        lines[-1] += _unequal_cost(side, first)
     if len(results) > 1:
         lines.append(f"These {len(results)} intervals are widened, to hold together at 95%.")
     heading = f"gap in {'the loss' if score == 'loss' else 'points'} (95% interval)"
@@ -87,16 +106,47 @@ def ablate(answer: dict[str, Any]) -> Table:
     return rows, f"With every trick: {accuracy(base)} for {pflop(base)} PFLOP."
 
 
+def _epochs_needed(arm: dict[str, Any]) -> str:
+    if all(len(set(point["accuracies"])) == 1 for point in arm["points"]):
+        return "the runs do not vary; score on more images"
+    if arm["needed"] is None:
+        return "no number of epochs is enough on this fit"
+    low, high = (f"{end:.2f}" if end else "never" for end in arm["needed_interval"])
+    caveat = ", outside the range that was run" if arm["extrapolated"] else ""
+    return f"{arm['needed']:.2f} epochs (95% interval {low} to {high}){caveat}"
+
+
+def _estimate(arm: dict[str, Any], key: str) -> str:
+    if not arm.get(key) or all(len(set(point["accuracies"])) == 1 for point in arm["points"]):
+        return ""
+    low, high = arm[f"{key}_interval"]
+    return f"{arm[key]:.3g} ({low or 0:.3g} to {high or math.inf:.3g})"
+
+
 def exchange(answer: dict[str, Any]) -> Table:
-    goal = f"For {answer['pass_rate']:.0%} of runs to reach {answer['target']:.2%}"
-    if all(len(set(point["accuracies"])) == 1 for point in answer["points"]):
-        return outcomes(answer["points"]), "The runs do not vary; score on more images."
-    if answer["needed"] is None:
-        return outcomes(answer["points"]), f"{goal}, no number of epochs is enough on this fit."
-    low, high = (f"{end:.2f}" if end else "never" for end in answer["needed_interval"])
-    caveat = ", outside the range that was run" if answer["extrapolated"] else ""
-    needed = f"{answer['needed']:.2f} epochs (95% interval {low} to {high})"
-    return outcomes(answer["points"]), f"{goal}: {needed}{caveat}."
+    arms, unit = answer.get("arms", [answer]), answer.get("unit")  # an old answer has no cost
+    rows = outcomes([point for arm in arms for point in arm["points"]])
+    if unit and unit not in rows[0]:
+        costs = (f"{cost:.3g}" for arm in arms for cost in arm["costs"])
+        rows = [[*row, cell] for row, cell in zip(rows, [f"{unit} with TTA", *costs], strict=True)]
+    lines = [f"For {answer['pass_rate']:.0%} of runs to reach {answer['target']:.2%}:"]
+    for arm in arms:
+        words = [_epochs_needed(arm)]
+        words += [f"{cost} {unit}"] if (cost := _estimate(arm, "cost")) else []
+        if ratio := _estimate(arm, "ratio"):
+            low, high = arm["ratio_interval"]
+            verdict = (
+                "cheaper" if high and high < 1 else "dearer" if low and low > 1 else "can't tell"
+            )
+            words.append(f"{ratio} times the cost of {arms[0]['name']}: {verdict}")
+        lines.append(f"{arm['name']}: " * bool(arms[1:]) + "; ".join(words) + ".")
+    return rows, "\n".join(lines) if arms[1:] else " ".join(lines)
+
+
+def costs(answer: dict[str, Any]) -> list[list[str]]:
+    """An exchange's conclusion as a table."""
+    rows = [["settings", f"{answer['unit']} (95% interval)", "times the first's (95% interval)"]]
+    return rows + [[a["name"], _estimate(a, "cost"), _estimate(a, "ratio")] for a in answer["arms"]]
 
 
 def search(answer: dict[str, Any]) -> Table:

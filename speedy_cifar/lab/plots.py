@@ -1,6 +1,7 @@
 """The report's plots. Each function answers one question with one figure."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from matplotlib import colormaps, colors, ticker
 from matplotlib.figure import Figure
 
-from lab.shared import stats, tables
+from speedy_cifar.lab import stats, tables
 from speedy_cifar.messages import escaped
 from speedy_cifar.runs.records import target
 
@@ -33,6 +34,7 @@ MEASURES = {  # question, the colour bar's label, whether in logs
     "ema_distance": ("How far does the net stray from its EMA?", "distance / weight norm", True),
 }
 MOST_SHOWN, MOST_NAMED = 30, 8  # settings in a figure, and in its legend
+_DOTS = "runs, mean and 95% interval"
 PLAIN = ticker.FuncFormatter(lambda value, _: f"{value:g}")
 
 
@@ -89,12 +91,9 @@ def targets(groups: Groups) -> list[float]:
 
 
 def accuracies(groups: Groups) -> Figure:
-    figure, ax = axes("accuracy with TTA (%), a dot a run", "setting", 1.6 + 0.5 * len(groups))
+    figure, ax = axes(f"accuracy (%): {_DOTS}", "setting", 1.6 + 0.5 * len(groups))
     for i, records in enumerate(groups.values()):
-        scores = [100 * record["accuracy"] for record in records]
-        ax.plot(
-            scores, i + np.random.default_rng(0).uniform(-0.2, 0.2, len(scores)), "o", alpha=0.7
-        )
+        dots(ax, i, [record["accuracy"] for record in records])
     for aim in targets(groups):
         ax.axvline(100 * aim, color="0.3", linestyle="--", label=f"{aim:.0%}")
         ax.legend()
@@ -176,16 +175,29 @@ def gallery(images: list[dict[str, Any]]) -> Figure | None:
     return figure
 
 
+def dots(ax: Any, row: int, accuracies: Sequence[float]) -> None:
+    """A dot for each run, with tied ones stacked, and under them their mean and its interval."""
+    colour, scores = f"C{row}", 100 * np.array(accuracies)
+    counts = Counter(scores)
+    step = min(0.12, 0.4 / max(counts.values(), default=1))
+    heights = [row - step * place for count in counts.values() for place in range(count)]
+    ax.plot(list(counts.elements()), heights, "o", color=colour, alpha=0.6)
+    if len(scores) > 1:
+        mean, low, high = stats.mean_interval(scores, most=100)
+        reach = None if low is None else [[mean - low], [high - mean]]
+        ax.errorbar([mean], [row + 0.22], xerr=reach, fmt="D", markersize=4, color="k", capsize=3)
+
+
 def compare(answer: dict[str, Any]) -> Figure:
     count = len(answer["sides"])
-    figure, ax = axes("accuracy (%), a dot a run", "setting", 1.2 + 0.5 * count)
+    figure, ax = axes(f"accuracy (%): {_DOTS}", "setting", 1.2 + 0.6 * count)
     for i, side in enumerate(answer["sides"]):
-        ax.plot(100 * np.array(side["accuracies"]), [i] * len(side["accuracies"]), "o", alpha=0.6)
+        dots(ax, i, side["accuracies"])
     names = [short(tables.name_of(side)) for side in answer["sides"]]
     if len(set(names)) < count:  # cut short, some are alike; the table has them whole, in order
         names = [f"{row}. {name}" for row, name in enumerate(names, 1)]
     ax.set_yticks(range(count), names)
-    ax.set_ylim(count - 0.5, -0.5)
+    ax.set_ylim(count - 0.5, -0.6)
     return figure
 
 
@@ -208,14 +220,20 @@ def ablate(answer: dict[str, Any]) -> Figure | None:
 
 
 def exchange(answer: dict[str, Any]) -> Figure:
-    figure, ax = axes("epochs", "accuracy (%)")
-    low, curve, high = (100 * np.array(answer[key]) for key in ("low", "curve", "high"))
-    ax.fill_between(answer["grid"], low, high, alpha=0.25, linewidth=0, label="95% band of the fit")
-    ax.plot(answer["grid"], curve, label="fit")
-    runs = [(p["settings"]["epochs"], 100 * a) for p in answer["points"] for a in p["accuracies"]]
-    ax.plot(*zip(*runs, strict=True), "k.", label="runs")
-    ax.axhline(100 * answer["target"], color="0.3", linestyle="--", label="target")
-    ax.legend(loc="lower right")
+    """Each arm's runs, and its fit with a 95% band. An old answer has epochs, and no cost."""
+    figure, ax = axes(answer.get("unit", "epochs"), "accuracy (%)")
+    lines = []
+    for i, arm in enumerate(answer.get("arms", [answer])):
+        colour, grid = f"C{i}", arm.get("cost_grid", arm["grid"])
+        low, curve, high = (100 * np.array(arm[key]) for key in ("low", "curve", "high"))
+        ax.fill_between(grid, low, high, color=colour, alpha=0.25, linewidth=0)
+        lines += ax.plot(grid, curve, color=colour, label=short(arm.get("name", "fit"), 40))
+        places = arm.get("costs") or [point["settings"]["epochs"] for point in arm["points"]]
+        for place, point in zip(places, arm["points"], strict=True):
+            scores = 100 * np.array(point["accuracies"])
+            ax.plot([place] * len(scores), scores, ".", color=colour)
+    lines.append(ax.axhline(100 * answer["target"], color="0.3", linestyle="--", label="target"))
+    ax.legend(lines, [line.get_label() for line in lines], loc="lower right")
     return figure
 
 

@@ -4,8 +4,8 @@ import argparse
 import json
 from pathlib import Path
 
-from lab.shared import common
 from speedy_cifar.hyperparameters import defaults
+from speedy_cifar.lab import common
 from speedy_cifar.messages import BadInput, blame
 from speedy_cifar.presets import Hyp
 from speedy_cifar.scripts import script_for

@@ -35,7 +35,8 @@ def lab_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        sys.exit(f'error: {error.name} is missing; in a clone, run: pip install -e ".[lab]"')
+        way_out = 'install speedy-cifar with its extra, as in pip install -e ".[lab]"'
+        sys.exit(f"error: {error.name} is missing; {way_out}")
 
 
 def add_run_options(parser: argparse.ArgumentParser, scripts: bool = False) -> None:

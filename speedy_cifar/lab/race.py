@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from lab.shared import common, peers, timing
 from speedy_cifar import BadInput
 from speedy_cifar.data.sets import Data
 from speedy_cifar.hyperparameters import full_settings
+from speedy_cifar.lab import common, peers, timing
 from speedy_cifar.messages import escaped, say
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.device import prepare

@@ -59,7 +59,7 @@ def log_error(epochs: Any, floor: Any, scale: Any, power: Any) -> Any:
 
 
 def exchange_rate(
-    epochs: Sequence[float], scores: Sequence[float], target: float, pass_rate: float
+    epochs: Any, scores: Sequence[float], target: float, pass_rate: float, seed: int = 0
 ) -> dict[str, Any]:
     """Fit accuracy against epochs, and find where `pass_rate` of the runs reach `target`."""
     x, y = np.array(epochs), np.log(np.clip(1 - np.array(scores), 1e-4, 1))
@@ -77,13 +77,14 @@ def exchange_rate(
     params, deviation = fit(y, [math.exp(y.min()) / 2, math.exp(y.mean()) / 2, 0.7])
     # Refit simulated repeats of the whole experiment. The deviation is an estimate too, so each
     # repeat draws its own: without that, intervals from a few runs come out too narrow.
-    rng, free = np.random.default_rng(0), len(x) - 3
+    rng, free = np.random.default_rng(seed), len(x) - 3
     spreads = max(deviation, 1e-6) * np.sqrt(free / rng.chisquare(free, 200))
     repeats = [(fit(rng.normal(log_error(x, *params), s), params)[0], s) for s in spreads]
     grid = np.geomspace(x.min(), x.max(), 50)
     curves = [1 - np.exp(log_error(grid, *p)) for p, _ in repeats]
     low, high = np.quantile(curves, [0.025, 0.975], axis=0).clip(0, 1)
-    ends = np.quantile([needed(*r) for r in repeats], [0.025, 0.975], method="nearest")
+    draws = [needed(*repeat) for repeat in repeats]
+    ends = np.quantile(draws, [0.025, 0.975], method="nearest")
 
     def shortfall(log_epochs: float) -> float:
         """Of the pass rate, averaged over the repeats so that it allows for the fit's own error."""
@@ -103,5 +104,28 @@ def exchange_rate(
         "high": high.tolist(),
         "needed": answer[0],  # None: out of reach
         "needed_interval": answer[1:],
+        "draws": draws,  # of the epochs needed, one for each repeat
         "extrapolated": answer[0] is None or not bool(x.min() <= answer[0] <= x.max()),
     }
+
+
+def priced(fit: dict[str, Any], epochs: Sequence[float], costs: Sequence[float]) -> tuple[Any, Any]:
+    """An `exchange_rate` in cost, and its draws. A run costs a fixed part, and so much an epoch."""
+    line = np.polynomial.Polynomial.fit(epochs, costs, 1).convert()
+    fixed, each = line(0), max(line(1) - line(0), 1e-12 * max(costs))
+
+    def price(length: float | None) -> float | None:
+        return length and float(max(fixed + each * length, each * length / 2))
+
+    ends = [*map(price, fit["needed_interval"])]
+    found = {"cost": price(fit["needed"]), "cost_interval": ends, "costs": list(costs)}
+    return found | {"cost_grid": [*map(price, fit["grid"])]}, [*map(price, fit["draws"])]
+
+
+def ratio_interval(draws: Sequence[float], others: Sequence[float]) -> list[float | None]:
+    """Of one cost over another, from independent draws. An end is None where there is no limit."""
+    with np.errstate(invalid="ignore"):  # neither reaches the target, so any ratio may hold
+        ratios = np.divide.outer(draws, others).flatten()
+    low = np.quantile(np.where(np.isnan(ratios), 0, ratios), 0.025, method="lower")
+    high = np.quantile(np.where(np.isnan(ratios), np.inf, ratios), 0.975, method="higher")
+    return [float(end) if 1e-4 < end < 1e4 else None for end in (low, high)]

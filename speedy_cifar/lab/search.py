@@ -7,11 +7,11 @@ import optuna
 import sqlalchemy
 from optuna.trial import FrozenTrial, TrialState
 
-from lab.shared.common import parse_value, split_pair
-from lab.shared.runner import Runner, outcome
-from lab.shared.seconds import clock_for
 from speedy_cifar import BadInput, Diverged
 from speedy_cifar.hyperparameters import describe, refuse_idle
+from speedy_cifar.lab.common import parse_value, split_pair
+from speedy_cifar.lab.runner import Runner, outcome
+from speedy_cifar.lab.seconds import clock_for
 from speedy_cifar.messages import brief, say
 from speedy_cifar.presets import Hyp
 from speedy_cifar.runs.records import digest

@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11.4"
-# dependencies = ["torch>=2.11", "torchvision>=0.26", "tqdm>=4.66"]
+# dependencies = ["numpy", "torch>=2.7.1", "torchvision>=0.22"]
 # ///
 """Train a small convolutional net from scratch to 94% on CIFAR-10, in as little time as we can.
 

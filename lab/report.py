@@ -170,16 +170,27 @@ def runs_section(records: list[dict[str, Any]], title: str = "Runs") -> Part:
         text += " These runs are of different code, so each version has its own rows."
     groups, rows = (
         {},
-        [["", "setting", "runs", "accuracy (95% interval)", "deviation in points", "passed"]],
+        [
+            [
+                "",
+                "setting",
+                "runs",
+                "accuracy (95% interval)",
+                "deviation in points",
+                "target",
+                "passed",
+            ]
+        ],
     )
     for number, (setting, runs) in enumerate(by_setting.items(), 1):
         scores = [run["accuracy"] for run in runs]
         groups[f"#{number}"] = runs
         accuracy = tables.with_interval(scores) if scores[1:] else f"{scores[0]:.2%}"
         deviation = f"{100 * statistics.stdev(scores):.2f}" if scores[1:] else ""
-        passed = str(sum(score >= aim for score in scores)) if (aim := target(runs[0])) else ""
-        rows.append([f"#{number}", setting, str(len(runs)), accuracy, deviation, passed])
-    rows = rows if plots.targets(groups) else [row[:-1] for row in rows]
+        aim = target(runs[0])
+        passed = [f"{aim:.0%}", str(sum(score >= aim for score in scores))] if aim else ["", ""]
+        rows.append([f"#{number}", setting, str(len(runs)), accuracy, deviation, *passed])
+    rows = rows if plots.targets(groups) else [row[:-2] for row in rows]
     if len(groups) > plots.MOST_SHOWN:
         text += f" The figures show the {plots.MOST_SHOWN} most accurate settings."
         groups = plots.most_accurate(groups, plots.MOST_SHOWN)

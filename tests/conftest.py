@@ -13,7 +13,7 @@ import speedy_cifar as sc
 from speedy_cifar.data.sets import Data
 from speedy_kernels import graphs
 from tests.datasets import write_cifar
-from tests.helpers import FAST, SCRIPT
+from tests.helpers import FAST, SCRIPT, written
 
 with contextlib.suppress(ImportError):  # tests/cuda must run with pytest alone
     from hypothesis import settings
@@ -131,3 +131,13 @@ def forget_programs():
 def simulator():
     if obstacle := build.obstacle():
         pytest.skip(obstacle)
+
+
+MINE = """class Group(Group):
+    def forward(self, x):
+        return super().forward(x).relu()"""
+
+
+@pytest.fixture
+def hacked(tmp_path):
+    return written(tmp_path / "hacked.py", more=MINE)

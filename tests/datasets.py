@@ -6,7 +6,9 @@ import pickle
 import struct
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
+
+from speedy_cifar.data.arrays import make_data
 
 
 def arrays(n=30, shape=(32, 32, 3), classes=10, seed=0):
@@ -78,3 +80,13 @@ def write_parquet(path, x, y, names=None, column="label"):
     pq.write_table(
         pa.table({"img": images, column: y}, metadata=described), path, row_group_size=16
     )
+
+
+def glyphs(characters, count=240):
+    rng, images = np.random.default_rng(0), []
+    for i in range(count):
+        picture, font = Image.new("L", (16, 16)), ImageFont.load_default(int(rng.integers(12, 15)))
+        place = tuple(8 + rng.integers(-1, 2, 2))
+        ImageDraw.Draw(picture).text(place, characters[i % len(characters)], 200, font, "mm")
+        images.append(np.asarray(picture) + rng.integers(0, 50, (16, 16), np.uint8))
+    return make_data(np.stack(images), np.arange(count) % len(characters))

@@ -1,3 +1,5 @@
+import errno
+import os
 import re
 import subprocess
 import sys
@@ -5,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import speedy_cifar as sc
+from speedy_cifar.command import main
 from speedy_cifar.presets import RECIPES, SCRIPTS
 from speedy_cifar.runs.scaling import for_script
 from speedy_cifar.scripts import script_for
@@ -133,3 +137,37 @@ def one_line(capsys, *words):
     last = error.splitlines()[-1]
     assert last.startswith("error: ") and all(str(word) in last for word in words), error
     return error
+
+
+def small(wrap=lambda layer: layer):
+    def make(channels, classes):
+        body = wrap(nn.Conv2d(channels, 8, 3)), nn.BatchNorm2d(8), nn.AdaptiveMaxPool2d(1)
+        return nn.Sequential(*body, nn.Flatten(), nn.Linear(8, classes))
+
+    return make
+
+
+def damaged(record):
+    """The record without each field in turn, and with a wrong type in it."""
+    for field in record:
+        yield {key: value for key, value in record.items() if key != field}
+        for wrong in (None, "x", 1.5, [[]], {"width": "x"}):
+            yield record | {field: wrong}
+
+
+def command_on(data, *more, script=None):
+    return main(["--data", str(data), *FLAGS, *map(str, more)], script)
+
+
+def full_disk(monkeypatch):
+    real = Path.write_bytes
+
+    def write_bytes(path, content):
+        real(path, content[:10])
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(Path, "write_bytes", write_bytes)
+
+
+def files(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -20,7 +20,6 @@ def test_every_example_runs(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     for name in ("main.py", "fast.py"):
         shutil.copy(ROOT / name, tmp_path)
-    shutil.copytree(ROOT / "lab", tmp_path / "lab")
     names = {}
     page = (ROOT / "docs/examples.md").read_text()
     for kind, code in re.findall(r"(?s)```(\w+)\n(.*?)```", page):
@@ -36,6 +35,8 @@ def test_every_example_runs(tmp_path, monkeypatch, capfd):
         assert words in said
     assert int(re.search(r"worst tenth: (\d+)%", said)[1]) > 40  # chance finds 10
     assert int(re.search(r"ResNet-18 (\d+)%", said)[1]) > 70
+    assert "For 95% of runs to reach 60.00%" in said
+    assert names["panels"].flat[0].get_title().split("\nnot ")[0] in names["data"].classes
     assert "SAM " in said and "At random 2 runs" in said
 
     program = torch.export.load("net.pt2").module()

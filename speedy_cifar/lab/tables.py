@@ -139,7 +139,7 @@ def exchange(answer: dict[str, Any]) -> Table:
                 "cheaper" if high and high < 1 else "dearer" if low and low > 1 else "can't tell"
             )
             words.append(f"{ratio} times the cost of {arms[0]['name']}: {verdict}")
-        lines.append(f"{arm['name']}: " * bool(arms[1:]) + "; ".join(words) + ".")
+        lines.append((f"{arm['name']}: " if arms[1:] else "") + "; ".join(words) + ".")
     return rows, "\n".join(lines) if arms[1:] else " ".join(lines)
 
 

@@ -1,4 +1,4 @@
-"""Write down what a release stores, for tests/test_release.py to hold later code to.
+"""Write down what a release stores, for test_migrations.py to hold later code to.
 
 python tests/release/pin.py CHECKOUT_OF_THE_RELEASE tests/release/COMMIT
 """

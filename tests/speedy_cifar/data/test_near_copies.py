@@ -8,9 +8,8 @@ from PIL import Image
 import speedy_cifar as sc
 from speedy_cifar.command import main
 from speedy_cifar.data.near_copies import near_copies
-from tests.datasets import encoded
+from tests.datasets import encoded, glyphs
 from tests.helpers import train
-from tests.test_defaults import glyphs
 
 
 def as_jpegs(images, quality):

@@ -76,3 +76,28 @@ def test_the_exchange_rate_recovers_a_known_curve():
     advice = np.repeat([fit["needed"] for fit in fits], 2000)
     assert 0.92 < (scores(advice) >= 0.94).mean() < 0.98
     assert stats.exchange_rate(epochs, scores(epochs), 0.99, 0.95)["needed"] is None
+
+
+@pytest.mark.slow
+def test_the_intervals_of_costs_and_of_their_ratio_cover_the_truth():
+    """With -s, it prints the figures of docs/results.md."""
+    rng, lengths, trials = np.random.default_rng(0), np.array([4.0, 8, 16]), 40
+    epochs, allowed = np.repeat(lengths, 5), 0.06 * np.exp(-1.645 * 0.022) - 0.045
+
+    def arm(scale, price, seed):
+        scores = 1 - (0.045 + scale / epochs) * np.exp(rng.normal(0, 0.022, len(epochs)))
+        fit = stats.exchange_rate(epochs, scores, 0.94, 0.95, seed)
+        found, draws = stats.priced(fit, lengths, 0.1 + price * lengths)
+        return found["cost_interval"], draws, 0.1 + price * scale / allowed
+
+    def covers(interval, truth):
+        return (interval[0] or 0) < truth < (interval[1] or np.inf)
+
+    costs = ratios = 0
+    for _ in range(trials):
+        (a, a_draws, a_true), (b, b_draws, b_true) = arm(0.12, 0.2, 0), arm(0.09, 0.3, 1)
+        costs += covers(a, a_true) + covers(b, b_true)
+        ratios += covers(ratio := stats.ratio_interval(b_draws, a_draws), b_true / a_true)
+        assert ratio[1] / ratio[0] < 1.5
+    print(f"{costs} of {2 * trials} costs and {ratios} of {trials} ratios are covered")
+    assert costs >= 71 and ratios >= 35  # a true 95% falls short of either about once in 100

@@ -2,13 +2,17 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
 import tomllib
 import venv
 import zipfile
 
 import pytest
+from speedy_cifar.lab.simulator import build
 
+from speedy_cifar.lab import COMMANDS
+from speedy_cifar.presets import SCRIPTS
 from tests.helpers import FLAGS, ROOT, python, source_of, written
 
 
@@ -16,7 +20,7 @@ from tests.helpers import FLAGS, ROOT, python, source_of, written
 def clone(tmp_path):
     """A git repository of the project's present files."""
     clone = tmp_path / "clone"
-    for package in ("speedy_cifar", "speedy_kernels"):
+    for package in ("speedy_cifar", "speedy_kernels", "lab"):
         shutil.copytree(ROOT / package, clone / package, ignore=lambda *_: ["__pycache__"])
     for name in ("main.py", "fast.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, clone)
@@ -73,6 +77,17 @@ def test_the_main_job_runs_however_it_was_installed(clone, elsewhere, like_cifar
     done = elsewhere(*program, *job)
     assert done.returncode == 0 and "with TTA" in done.stdout, done.stderr
     assert ("the edit counts" in done.stdout) == (source in ("clone", "editable"))
+    if source in ("wheel", "git URL"):
+        words = "compare --b lr=0.1 --runs 2 --set width=4 epochs=1 --data".split()
+        assert "seed for seed" in elsewhere("speedy-cifar", "sweep", *words, like_cifar).stdout
+        assert "report.html" in elsewhere("speedy-cifar", "report", "runs/study").stdout
+    if source == "wheel":
+        quick = "--data", like_cifar, "--set", "recipe=fast", "width=8", "epochs=1"
+        done = elsewhere("speedy-cifar", "gpu", "--device", "cpu", "--runs", 1, *quick)
+        assert done.returncode == 0 and "== profile" in done.stdout, done.stdout + done.stderr
+        assert "== tests" not in done.stdout
+        if not build.obstacle():
+            assert "s with TTA" in elsewhere("speedy-cifar", "estimate", *quick[2:]).stdout
 
 
 @pytest.mark.slow
@@ -91,9 +106,36 @@ def test_speedy_kernels_needs_neither_the_workbench_nor_triton():
     python("-c", code, check=True)
 
 
+def names_in(requirements):
+    return {re.match(r"[\w-]+", requirement)[0] for requirement in requirements}
+
+
+def imported(*files):
+    """The distributions that these import, by a statement or by `import_module`."""
+    text = "\n".join(file.read_text() for file in files)
+    found = re.findall(r'(?m)^ *(?:from (\w+)\S* import |import (\w+))|import_module\("(\w+)', text)
+    names = {"".join(groups) for groups in found} - sys.stdlib_module_names
+    names -= {"speedy_cifar", "speedy_kernels", "lab"}
+    return {name.lower().replace("_", "-").replace("pil", "pillow") for name in names}
+
+
+def test_every_library_that_we_import_is_declared_and_every_command_is_in_the_wheel():
+    settings = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    needed, extras = (
+        settings["project"]["dependencies"],
+        settings["project"]["optional-dependencies"],
+    )
+    declared = names_in([*needed, *extras["formats"], *extras["lab"], *extras["peers"]])
+    files = [file for top in ("speedy_*", "lab") for file in ROOT.glob(f"{top}/**/*.py")]
+    assert imported(*files) - declared == {"triton"}  # torch brings the one that suits it
+    included = settings["tool"]["hatch"]["build"]["targets"]["wheel"]["force-include"]
+    assert {f"lab/{name}.py" for name in COMMANDS} <= included.keys()
+
+
 def test_the_lists_of_requirements_agree(recipe):
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
     block = re.search(r"(?ms)^# /// script$(.*?)^# ///$", source_of(recipe))[1]
     script = tomllib.loads(block.replace("\n# ", "\n"))
-    assert script == {key: project[key] for key in ("requires-python", "dependencies")}
+    assert script["requires-python"] == project["requires-python"]
+    assert imported(ROOT / SCRIPTS[recipe]) <= names_in(script["dependencies"])
     assert (ROOT / "requirements.txt").read_text().split() == project["dependencies"]

@@ -6,27 +6,15 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageDraw, ImageFont
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import speedy_cifar as sc
 from speedy_cifar.command import main
-from speedy_cifar.data.arrays import make_data
 from speedy_cifar.data.sets import Data
 from speedy_cifar.runs.plan import plan
 from speedy_cifar.scripts import script_for
-from tests.datasets import arrays
+from tests.datasets import arrays, glyphs
 from tests.helpers import FLAGS, one_line, stock, tensors, train, written
-
-
-def glyphs(characters, count=240):
-    rng, images = np.random.default_rng(0), []
-    for i in range(count):
-        picture, font = Image.new("L", (16, 16)), ImageFont.load_default(int(rng.integers(12, 15)))
-        place = tuple(8 + rng.integers(-1, 2, 2))
-        ImageDraw.Draw(picture).text(place, characters[i % len(characters)], 200, font, "mm")
-        images.append(np.asarray(picture) + rng.integers(0, 50, (16, 16), np.uint8))
-    return make_data(np.stack(images), np.arange(count) % len(characters))
 
 
 def suited(data, recipe="speedy", **overrides):

@@ -15,14 +15,14 @@ from scipy import stats
 import speedy_cifar as sc
 from speedy_cifar.command import main
 from speedy_cifar.hyperparameters import flag
-from speedy_cifar.lab import tables
+from speedy_cifar.lab import COMMANDS, tables
 from speedy_cifar.runs.records import (
     CIFAR10_HASH,
-    _student_quantile,
     append_result,
     read_results,
     target,
 )
+from speedy_cifar.runs.summaries import _student_quantile, p_value
 from tests.helpers import FLAGS, ROOT, SCRIPT, every_recipe, one_line, train
 
 
@@ -108,6 +108,9 @@ def test_the_summary_agrees_with_scipy(n):
     expected = f"{low:.2%} to {high:.2%}; {(scores >= 0.94).sum()} of {n} passed"
     assert expected in sc.summary(scores.tolist(), 0.94)
     assert _student_quantile(n - 1) == pytest.approx(stats.t.ppf(0.975, n - 1))
+    for aim in (0.93999, 0.9401):
+        expected = stats.ttest_1samp(scores, aim, alternative="greater").pvalue
+        assert p_value(scores.tolist(), aim) == pytest.approx(expected, rel=1e-6)
 
 
 def test_passes_are_counted_against_the_recipes_own_target_and_only_on_cifar10():
@@ -232,3 +235,18 @@ def test_a_sound_file_of_another_kind_is_not_called_damaged(tiny, tmp_path, caps
     (other := tmp_path / "notes.md").write_text("A plan.\n")
     assert main([*["--load", net] * (flag == "--predict"), flag, str(other)]) == 2
     assert not re.search("damaged|good copy", one_line(capsys, "notes.md"))
+
+
+def test_help_opens_with_the_labs_commands(capsys):
+    with pytest.raises(SystemExit):
+        main(["--help"])
+    opening = capsys.readouterr().out.partition("options:")[0]
+    assert all(f"speedy-cifar {name} " in opening for name in COMMANDS) and "examples:" in opening
+
+
+def test_a_script_is_copied_but_never_over_a_file(tmp_path, capsys):
+    words = ["--recipe", "fast", "--copy", str(mine := tmp_path / "mine.py")]
+    assert main(words) == 0 and mine.read_bytes() == (ROOT / "fast.py").read_bytes()
+    mine.write_text("my edits")
+    assert main(words) == 2 and mine.read_text() == "my edits"
+    one_line(capsys, "choose another name")

@@ -305,3 +305,9 @@ def test_an_archive_is_found_beside_an_unrelated_folder(tmp_path, beside):
     picture = next(loose.rglob("*.png")).read_bytes()
     (tmp_path / "set" / beside).write_bytes(picture if beside.endswith("png") else b"A plan.\n")
     assert sc.load_data(tmp_path / "set").classes == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_load_data_takes_the_tuples_that_train_takes(tiny, count):
+    given = tuple(map(np.asarray, tiny[:count]))
+    assert train(sc.load_data(given))[1]["logits"].equal(train(given)[1]["logits"])

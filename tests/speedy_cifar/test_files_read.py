@@ -48,7 +48,7 @@ def test_every_seed_is_run_again_after_a_change_and_only_then(tiny_file, tmp_pat
         counts.append(len(runs := read_results(tmp_path / "results.jsonl")))
     assert counts == [2, 2, 4, 4] and len({run["weights_hash"] for run in runs}) == 4
     report.report([str(tmp_path)])
-    assert (tmp_path / "report/runs.csv").read_text().count("2 runs") == 2
+    assert (tmp_path / "report/runs.csv").read_text().count(",2.0,") == 2
 
 
 @pytest.mark.slow

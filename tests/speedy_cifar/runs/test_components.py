@@ -3,6 +3,7 @@
 import copy
 import json
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -14,7 +15,8 @@ from speedy_cifar.command import main
 from speedy_cifar.data.arrays import make_data
 from speedy_cifar.runs.evaluation import ImageScores
 from speedy_cifar.runs.records import append_result, read_results
-from tests.helpers import FLAGS, all_close, one_line, stock, train
+from tests.datasets import arrays
+from tests.helpers import FLAGS, all_close, one_line, small, stock, train
 
 
 def sgd(net):
@@ -253,3 +255,70 @@ def test_an_optimizer_with_modes_trains_in_one_and_is_scored_in_the_other(tiny):
     torch.testing.assert_close(net.head.weight, 2 * plain.head.weight)
     torch.testing.assert_close(record["logits"], 2 * usual["logits"])
     torch.testing.assert_close(torch.stack(tested), 2 * torch.stack(plain_tested))
+
+
+def test_fine_tuning_keeps_the_size_and_every_run_starts_alike(tmp_path):
+    # Only a net that has learnt is saved over another, so the classes are easy: dark and light.
+    noise, y = arrays(256, classes=2)
+    x = (noise // 8 + 200 * y[:, None, None, None]).astype(np.uint8)
+    data = str(tmp_path / "easy.npz")
+    np.savez(data, x_train=x[64:], y_train=y[64:], x_test=x[:64], y_test=y[:64])
+
+    def run(*words):
+        assert main(["--data", data, *FLAGS, *map(str, words)]) == 0
+        assert not list(tmp_path.glob("unproven-*"))
+
+    run("--image-size", 20, "--save", start := tmp_path / "b-seed0.pt")
+    expected, record = train(data, start_from=start, seed=1)
+    assert record["image_shape"] == [3, 20, 20]
+    run("--start-from", start, "--save", tmp_path / "b.pt", "--runs", 2)
+    net, _ = sc.load_checkpoint(tmp_path / "b-seed1.pt")
+    torch.testing.assert_close(net.state_dict(), expected.state_dict(), atol=0, rtol=0)
+    run("--start-from", start, "--save", start, "--image-size", 24)
+    assert sc.load_checkpoint(start)[1]["image_shape"] == [3, 24, 24]
+
+
+def on_a_plateau(net):
+    optimizer = torch.optim.SGD(net.parameters(), lr=1e-3)
+    return [optimizer, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)]
+
+
+@pytest.mark.parametrize(
+    "options, words",
+    [
+        ({"indices": [0, 1] * 64}, "pass booleans"),
+        ({"indices": torch.ones(128, dtype=torch.uint8)}, "pass booleans"),
+        ({"rate": 0.5}, "lambda done: 0.5"),
+        ({"callback": []}, "callback must be a function"),
+        ({"make_optimizer": on_a_plateau}, "in a callback"),
+        ({"seed": 10**20}, "64 bits"),
+    ],
+)
+def test_a_mistaken_piece_is_refused_with_the_way_out(tiny, options, words):
+    with pytest.raises(sc.BadInput, match=words):
+        train(tiny, **options)
+
+
+def test_a_model_that_returns_a_tuple_gets_one_line(tiny):
+    class TwoHeads(nn.Linear):
+        def forward(self, images):
+            logits = super().forward(images.mean((2, 3)))
+            return (logits, logits) if self.training else logits
+
+    with pytest.raises(sc.BadInput, match="returns a tuple"):
+        train(tiny, make_model=TwoHeads)
+
+
+def test_ones_own_optimizer_gets_true_gradients_in_the_layout_that_was_asked_for(tiny):
+    def make_optimizer(net):
+        assert all(weight.is_contiguous() for weight in net.parameters())
+        return torch.optim.SGD(net.parameters(), lr=0.1)
+
+    def check(run):
+        targets = F.one_hot(tiny.train_labels[run.batch.ids], 10)
+        errors.append((run.batch.logits.softmax(1) - targets).mean(0))
+        torch.testing.assert_close(run.net[-1].bias.grad, errors[-1])
+
+    errors, plain = [], {"label_smoothing": 0, "cutmix": 0, "channels_last": False}
+    train(tiny, make_model=small(), make_optimizer=make_optimizer, callback=check, **plain)
+    assert len(errors) == 8

@@ -8,7 +8,7 @@ import speedy_cifar as sc
 from speedy_cifar.data.arrays import make_data
 from speedy_kernels import convolution, packing
 from tests.helpers import all_close
-from tests.test_winograd import maps, values_and_gradients
+from tests.speedy_kernels.test_winograd import maps, values_and_gradients
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,7 +15,7 @@ import sqlalchemy as sql
 import speedy_cifar as sc
 from lab import report, sweep
 from speedy_cifar.command import exit_status
-from speedy_cifar.lab import seconds, simulated
+from speedy_cifar.lab import plots, seconds, simulated
 from speedy_cifar.lab.store import RUNS, Store
 from speedy_cifar.presets import RECIPES
 from speedy_cifar.runs.records import read_results
@@ -22,6 +23,13 @@ from speedy_cifar.scripts import script_of
 from tests.helpers import ROOT, one_line, source_of, written
 
 SET = "--set width=4 batch_size=32 epochs=1 validation=0.4 mirror=on".split()
+
+
+@pytest.fixture(autouse=True)
+def no_simulator_unless_asked(request, monkeypatch):
+    """Each estimate takes seconds."""
+    if "simulator" not in request.fixturenames and "front" not in request.node.name:
+        monkeypatch.setattr(seconds.build, "obstacle", lambda: "this test has no simulator")
 
 
 @pytest.fixture
@@ -229,6 +237,46 @@ def test_exchange_fits_each_score_to_its_own_epochs(ask, pretend):
         assert high - 0.005 < low < 0.9 - 0.4 / epochs < high
 
 
+def wider_is_better(seed, epochs, width, **_):
+    """Twice the width needs half the epochs, and each costs three times as much."""
+    error = (0.1 + 1.6 / epochs / width) * (1.001 if seed else 0.999)
+    return {"accuracy": 1 - error, "flops": 1e15 * epochs * (3 if width == 8 else 1)}
+
+
+def test_a_gain_that_costs_more_is_said_to_and_is_dearer_at_equal_accuracy(ask, pretend, capsys):
+    pretend(wider_is_better)
+    ask("compare --b width=8 --arm lr=1")
+    wider, same_cost = (s for s in capsys.readouterr().out.splitlines() if "seed for seed" in s)
+    assert re.search(
+        "better. But it takes 3.00 times the FLOPs.*speedy-cifar sweep exchange", wider
+    )
+    assert "But" not in same_cost
+    answer = ask("exchange --b width=8 --names narrow wide --epochs 1 2 4 8 --target 0.8")
+    narrow, wide = answer["arms"]
+    assert (narrow["cost"], wide["cost"]) == pytest.approx((4, 6), rel=0.02)
+    assert 1.45 < wide["ratio_interval"][0] < 1.5 < wide["ratio_interval"][1] < 1.55
+    assert re.search(r"wide: .* PFLOP; 1.5 .* the cost of narrow: dearer", capsys.readouterr().out)
+    (ax,) = plots.exchange(answer).axes
+    assert [
+        line.get_xdata()[-1] for line in ax.lines if line.get_label() in ("narrow", "wide")
+    ] == pytest.approx([8, 24])
+
+
+def test_on_a_gpu_the_cost_is_the_measured_seconds_with_tta(ask, pretend, patch, capsys):
+    def timed(epochs, width, **others):
+        clocks = {"train_seconds": epochs * width / 4, "eval_seconds": 1.0, "device": "Card 9"}
+        return wider_is_better(epochs=epochs, width=width, **others) | clocks | {"flops": 1}
+
+    pretend(timed)
+    clock = seconds.Seconds("cpu", compile=False, with_tta=True)
+    clock.card, clock.label = "Card 9", "seconds on Card 9"
+    patch("clock_for", lambda *_, **__: clock)
+    ask("compare --b width=8")
+    assert "But it takes 2.00 times the seconds;" in capsys.readouterr().out
+    answer = ask("exchange --b width=8 --epochs 1 2 4 8 --target 0.8")
+    assert [arm["cost"] for arm in answer["arms"]] == pytest.approx([5, 5], rel=0.02)
+
+
 @pytest.mark.parametrize("how", ["--sampler tpe", "--sampler genetic --population 4 --front"])
 def test_a_search_climbs_past_divergence_and_reruns_its_finalists(ask, pretend, how):
     @pretend
@@ -365,7 +413,8 @@ def test_an_answer_is_replaced_only_by_a_fuller_one(
     ask, tmp_path, monkeypatch, pretend, first, second, files
 ):
     pretend(lambda seed, epochs, **_: {"accuracy": 0.9 - 0.3 / epochs + seed % 5 / 1000})
-    monkeypatch.setattr(sweep.stats, "exchange_rate", lambda *_, **__: {"needed": None})
+    fit = {"needed": None, "needed_interval": [], "grid": [], "draws": []}
+    monkeypatch.setattr(sweep.stats, "exchange_rate", lambda *_, **__: fit)
     for question in (first, second, second):
         ask(question)
     assert len(list(tmp_path.glob("*.json"))) == files
@@ -410,6 +459,7 @@ def test_a_damaged_stored_run_is_one_line_and_is_made_again(ask, tmp_path, train
         ("search --space tta=1,2 --trials 1000000", "at most"),
         ("ablate --tricks muon", "not a trick in use"),
         ("exchange --epochs 1 2", "three"),
+        ("exchange --epochs 1 2 3 --b epochs=4", "leave epochs= out"),
         ("ablate --storage mysql://x", "--storage"),
         ("ablate --storage postgresql://me:secret@/db?host=/no/such/socket", "--storage"),
     ],

@@ -99,8 +99,8 @@ hyp: Hyp = {
     "decay_until": 0.91,  # the learning rates fall from the first step until then
     "final_lr_ratio": 0.05,  # the last learning rate over the peak; the average settles the rest
     "ema_from": 0.9375,  # from then on, the net keeps being reset to its average; 1 is off
-    "ema_every": 4,  # steps between blends into that exponential moving average (EMA)
-    "ema_decay": 0.7,  # how much of the old average a blend keeps
+    "ema_every": 4,  # steps between updates of that exponential moving average (EMA)
+    "ema_decay": 0.7,  # how much of the old average an update keeps
     # Evaluation and hardware
     "tta": 6,  # views of a test image: 1 is itself, 2 adds its mirror, and 6 adds shifts
     "tta_share": 0.25,  # only the least sure images get those views; sure answers seldom change
@@ -466,7 +466,7 @@ def lr_factor(progress: float, h: Hyp) -> float:
 
 
 def lookahead(net: nn.Module, ema: dict[str, Tensor], decay: float) -> None:
-    """Blend the net into its EMA. Restarting the net from that is what makes it Lookahead."""
+    """Update the EMA of the net. Restarting the net from that is what makes it Lookahead."""
     # These tensors share the net's memory, and include BatchNorm's running statistics.
     live = {name: t for name, t in net.state_dict().items() if t.is_floating_point()}
     if not ema:

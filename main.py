@@ -90,9 +90,9 @@ hyp: Hyp = {
     "warmup": 0.15,  # the learning rate climbs until then
     "final_lr_ratio": 0.1,  # the last learning rate over the peak; the average settles the rest
     "ema_from": 0.16,  # from then on, the net keeps being reset to its average; 1 is off
-    "ema_every": 5,  # steps between blends into that exponential moving average (EMA)
-    "ema_decay": 0.77,  # how much of the old average the last blend keeps
-    "ema_warmup": 3.0,  # earlier blends keep less: ema_decay * progress ** ema_warmup
+    "ema_every": 5,  # steps between updates of that exponential moving average (EMA)
+    "ema_decay": 0.77,  # how much of the old average the last update keeps
+    "ema_warmup": 3.0,  # earlier updates keep less: ema_decay * progress ** ema_warmup
     # Evaluation and hardware
     "tta": 6,  # views of a test image: 1 is itself, 2 adds its mirror, and 6 adds shifts
     "tta_share": 0.25,  # only the least sure images get those views; sure answers seldom change
@@ -337,7 +337,7 @@ def normalise_rows(net: Any) -> None:
 
 
 def lookahead(net: nn.Module, ema: dict[str, Tensor], decay: float) -> None:
-    """Blend the net into its EMA. Restarting the net from that is what makes it Lookahead."""
+    """Update the EMA of the net. Restarting the net from that is what makes it Lookahead."""
     # These tensors share the net's memory, and include BatchNorm's running statistics.
     live = {name: t for name, t in net.state_dict().items() if t.is_floating_point()}
     if not ema:

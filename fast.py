@@ -1,6 +1,6 @@
 # /// script
 # requires-python = ">=3.11.4"
-# dependencies = ["numpy", "torch>=2.7.1", "torchvision>=0.22"]
+# dependencies = ["numpy", "torch>=2.7.1", "torchvision>=0.22", "tqdm"]
 # ///
 """Train a small convolutional net from scratch to 94% on CIFAR-10, in as little time as we can.
 
@@ -47,7 +47,7 @@ from torchvision.datasets.utils import check_integrity, download_and_extract_arc
 
 try:
     from speedy_kernels import accelerate  # optional; see `accelerated`
-except ModuleNotFoundError:
+except ImportError:  # it is absent, or torch is too old for it
     accelerate = None
 
 RECIPE = "fast"  # the name by which the optional package knows this script
@@ -573,7 +573,7 @@ def warm_up(data: Data, h: Hyp) -> None:
     """A short throwaway run meets every shape, so that tuning for each stays off the clock."""
     torch.backends.cudnn.benchmark = True  # try each way to convolve once, and keep the fastest
     net = make_net(data, h)
-    rows = slice(4 * h["batch_size"])
+    rows = slice(max(4, math.ceil(48 / h["epochs"])) * h["batch_size"])  # 48 steps or more
     few = data._replace(train_images=data.train_images[rows], train_labels=data.train_labels[rows])
     list(train_steps(net, few, h))
     predict(net, data.test_images, h)

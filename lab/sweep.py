@@ -1,4 +1,4 @@
-"""Answers that allow for noise: compare, ablate, exchange and search. See docs/lab.md."""
+"""Answers that allow for noise: compare, ablate, exchange and search."""
 
 import argparse
 import math
@@ -144,7 +144,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         sub = commands.add_parser(function.__name__, help=text, description=text)
         common.add_run_options(sub, scripts=True)
         sub.set_defaults(function=function, a=[], b=[], arm=[], space=[], names=None)
-        sub.add_argument("--runs", type=runs, default=5, help="seeds a setting")
+        sub.add_argument("--runs", type=runs, default=5, help="seeds for each setting (5)")
         every = "epochs between scores, for the learning curves; by default, none"
         sub.add_argument(
             "--eval-every", type=common.at_least(0), default=0, metavar="N", help=every
@@ -170,8 +170,15 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--tricks", nargs="+", metavar="NAME", help="by default, all that are on")
     add = with_arms(command(exchange, "What does each setting cost to reach an accuracy?"))
     add("--epochs", nargs="+", type=float, required=True, help="three or more, around the target")
-    add("--target", type=share, default=RECIPES["speedy"].target, help="the accuracy wanted")
-    add("--pass-rate", type=share, default=0.95, help="the share of runs that should reach it")
+    add("--target", type=share, default=RECIPES["speedy"].target, help="the accuracy wanted (0.94)")
+    add(
+        "--pass-rate",
+        type=share,
+        default=0.95,
+        help="the share of runs that should reach it (0.95)",
+    )
+    kinds = "seconds, measured on a GPU and otherwise simulated (the default), or flops"
+    add("--cost", choices=["seconds", "flops"], default="seconds", help=kinds)
     add = command(search, "Which values are best?")
     ranges = "LOW:HIGH[:log] or A,B,C"
     add("--space", **common.ADDS_UP, required=True, metavar="KEY=RANGE", help=ranges)

@@ -230,7 +230,7 @@ def _copy(script: Script, path: Path) -> None:
         if path.exists():
             raise Refusal("it exists, and may have your edits; choose another name")
         shutil.copyfile(script.names["__file__"], path)
-    show(f"Wrote {path}, a copy of {script.file}. Edit it, and run it with python.")
+    show(f"Wrote {path}, a copy of {script.file}. Edit it, and give it to python or to a sweep.")
 
 
 def _run_in_the_lab(name: str, words: Sequence[str]) -> int:

@@ -125,9 +125,8 @@ def full_settings(recipe: str, script: Script, overrides: Hyp, inherited: Any = 
     check_values(h, script)
     if "batch_size" in overrides:  # the script suits the learning rates to it
         script.require_trainable()
-        h = script.with_changes(
-            h | {"batch_size": base["batch_size"]}, {k: h[k] for k in overrides}
-        )
+        changes = {key: h[key] for key in overrides}
+        h = script.with_changes(h | {"batch_size": base["batch_size"]}, changes)
     return h
 
 

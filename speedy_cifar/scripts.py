@@ -22,9 +22,8 @@ from speedy_cifar.messages import BadInput, blame
 from speedy_cifar.presets import RECIPES, SCRIPTS, Hyp
 
 _NEEDED = "RECIPE hyp Data check_settings make_net predict".split()  # to load a checkpoint
-_NEEDED_TO_TRAIN = (
-    "accelerated logits_of schedule speedrun train_steps warm_up with_changes".split()
-)
+_NEEDED_TO_TRAIN = "accelerated logits_of schedule speedrun train_steps warm_up".split()
+_NEEDED_TO_TRAIN += ["with_changes"]
 _BY_HASH: dict[str, "Script"] = {}  # every script that has trained or loaded a net in this process
 _BY_PATH: dict[Path, "Script"] = {}
 

@@ -26,6 +26,7 @@ from speedy_cifar.messages import BadInput
 # The hashes of the first image in each of CIFAR-10's six files. A set that has one is from there.
 _OF_CIFAR10 = [3715961329228070654, 4911880629958507738, 3824686454697651405]
 _OF_CIFAR10 += [3240155712483092527, -3246327749134875156, 314976361344491732]
+_FAR: dict[Any, Tensor] = {}  # masks of test images that are no near copies, kept for the next run
 
 
 class Images(NamedTuple):
@@ -142,7 +143,9 @@ def identify(data: Data, h: dict[str, Any], indices: Any = None, seen: Any = ())
         test_keys = list(itertools.compress(test_keys, fair.tolist()))
     fingerprint = fingerprint_of(keys) + fingerprint_of(test_keys)
     if not _is_official(data, test_hashes):
-        far = ~near_copies(test[0], images[rows])
+        if (key := (fingerprint, hash(tuple(test_keys)), images.shape)) not in _FAR:
+            _FAR[key] = ~near_copies(test[0], images[rows])
+        far = _FAR[key]
         test, scored, test_hashes = (test[0][far], test[1][far]), scored[far], test_hashes[far]
         left_out += int((~far).sum())
     if not len(scored) and (left_out or len(seen)):

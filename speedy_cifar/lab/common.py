@@ -71,7 +71,9 @@ def fraction(text: str) -> float:
 
 def add_study_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--out", type=Path, default=Path("runs/study"), metavar="DIR")
+    add(
+        "--out", type=Path, default=Path("runs/study"), metavar="DIR", help="by default, runs/study"
+    )
     add("--storage", metavar="URL", help="PostgreSQL, in place of DIR/study.db")
 
 

@@ -11,6 +11,7 @@ from speedy_cifar.hyperparameters import describe
 from speedy_cifar.lab import stats
 from speedy_cifar.lab.runner import Record, Runner, outcome
 from speedy_cifar.lab.seconds import clock_for
+from speedy_cifar.messages import say
 from speedy_cifar.presets import Hyp
 
 Runs = list[list[list[Record]]]  # by arm, length and seed
@@ -18,7 +19,10 @@ Runs = list[list[list[Record]]]  # by arm, length and seed
 
 def _costs(runner: Runner, runs: Runs) -> tuple[str, list[list[Any]]]:
     """The unit, and the cost of each arm at each length."""
-    if clock := clock_for(runner.device, runner.args.compile, with_tta=True):
+    in_seconds = runner.args.cost == "seconds"
+    if in_seconds and (clock := clock_for(runner.device, runner.args.compile, with_tta=True)):
+        if not clock.card:
+            say("Simulating each setting on an A100, which takes about ten seconds for each.")
         try:
             return clock.label, [[clock.mean(records) for records in arm] for arm in runs]
         except BadInput as error:
@@ -28,6 +32,10 @@ def _costs(runner: Runner, runs: Runs) -> tuple[str, list[list[Any]]]:
     if not all(records[0]["flops"] for arm in runs for records in arm):
         raise BadInput("an arm has no cost, as its FLOPs cannot be counted; run this on a GPU")
     return "PFLOP", [[records[0]["flops"] / 1e15 for records in arm] for arm in runs]
+
+
+def _is_bound_by_launches(record: Record, seconds: float) -> bool:
+    return bool(record["flops"]) and record["flops"] / seconds < 1e13  # the recipes are over 1e14
 
 
 def costs_to_reach(runner: Runner, arms: list[Hyp], lengths: Sequence[float], **goal: Any) -> Any:
@@ -47,6 +55,9 @@ def costs_to_reach(runner: Runner, arms: list[Hyp], lengths: Sequence[float], **
             point["name"] = runner.name(point["settings"])
         answers.append({"name": runner.name(arm), "points": points})
     unit, costs = _costs(runner, runs)
+    if unit != "PFLOP" and _is_bound_by_launches(runs[0][-1][0], costs[0][-1]):
+        problem = "These runs are so small that launching kernels takes most of their time"
+        runner.note(f"{problem}, which hides their arithmetic. To compare that, add --cost flops.")
     draws = []
     for number, (answer, its_costs) in enumerate(zip(answers, costs, strict=True)):
         scores = [score for point in answer["points"] for score in point["accuracies"]]

@@ -231,9 +231,16 @@ def exchange(answer: dict[str, Any]) -> Figure:
         places = arm.get("costs") or [point["settings"]["epochs"] for point in arm["points"]]
         for place, point in zip(places, arm["points"], strict=True):
             scores = 100 * np.array(point["accuracies"])
-            ax.plot([place] * len(scores), scores, ".", color=colour)
+            ax.plot([place] * len(scores), scores, "ox+s^"[i % 5], color=colour, fillstyle="none")
+        if arm.get("cost"):
+            ax.axvline(arm["cost"], color=colour, linestyle=":")
     lines.append(ax.axhline(100 * answer["target"], color="0.3", linestyle="--", label="target"))
-    ax.legend(lines, [line.get_label() for line in lines], loc="lower right")
+    if "unit" in answer:
+        reached = f"{answer['pass_rate']:.0%} of runs reach it"
+        lines += ax.plot([], [], color="0.3", linestyle=":", label=reached)
+    title = "runs, and fitted mean with 95% band"
+    labels = [line.get_label() for line in lines]
+    ax.legend(lines, labels, loc="lower right", title=title, title_fontsize=9)
     return figure
 
 

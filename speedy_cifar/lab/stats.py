@@ -110,12 +110,14 @@ def exchange_rate(
 
 
 def priced(fit: dict[str, Any], epochs: Sequence[float], costs: Sequence[float]) -> tuple[Any, Any]:
-    """An `exchange_rate` in cost, and its draws. A run costs a fixed part, and so much an epoch."""
-    line = np.polynomial.Polynomial.fit(epochs, costs, 1).convert()
-    fixed, each = line(0), max(line(1) - line(0), 1e-12 * max(costs))
+    """An `exchange_rate` in cost, and its draws. The cost is interpolated between the lengths."""
+    rising = np.maximum.accumulate(costs)  # noise in a clock must not make a longer run cheaper
 
     def price(length: float | None) -> float | None:
-        return length and float(max(fixed + each * length, each * length / 2))
+        if length is None or epochs[0] <= length <= epochs[-1]:
+            return length and float(np.interp(length, epochs, rising))
+        nearest = 0 if length < epochs[0] else -1
+        return float(rising[nearest] * length / epochs[nearest])
 
     ends = [*map(price, fit["needed_interval"])]
     found = {"cost": price(fit["needed"]), "cost_interval": ends, "costs": list(costs)}

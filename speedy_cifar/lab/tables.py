@@ -8,6 +8,7 @@ from speedy_cifar.hyperparameters import describe
 from speedy_cifar.lab import stats
 
 Table = tuple[list[list[str]], str]  # the rows, headings first, and a conclusion
+_UNSURE = "can't tell which is cheaper; more --runs would narrow that"
 
 
 def with_interval(scores: list[float]) -> str:
@@ -120,7 +121,7 @@ def _estimate(arm: dict[str, Any], key: str) -> str:
     if not arm.get(key) or all(len(set(point["accuracies"])) == 1 for point in arm["points"]):
         return ""
     low, high = arm[f"{key}_interval"]
-    return f"{arm[key]:.3g} ({low or 0:.3g} to {high or math.inf:.3g})"
+    return f"{arm[key]:#.3g} ({low or 0:#.3g} to {high or math.inf:#.3g})"
 
 
 def exchange(answer: dict[str, Any]) -> Table:
@@ -135,9 +136,7 @@ def exchange(answer: dict[str, Any]) -> Table:
         words += [f"{cost} {unit}"] if (cost := _estimate(arm, "cost")) else []
         if ratio := _estimate(arm, "ratio"):
             low, high = arm["ratio_interval"]
-            verdict = (
-                "cheaper" if high and high < 1 else "dearer" if low and low > 1 else "can't tell"
-            )
+            verdict = "cheaper" if high and high < 1 else "dearer" if low and low > 1 else _UNSURE
             words.append(f"{ratio} times the cost of {arms[0]['name']}: {verdict}")
         lines.append((f"{arm['name']}: " if arms[1:] else "") + "; ".join(words) + ".")
     return rows, "\n".join(lines) if arms[1:] else " ".join(lines)

@@ -156,9 +156,7 @@ def train(
     inherited = start.settings if start else {}
     seen = start.saved["trained_on"] if start else torch.empty(0, dtype=torch.int64)
     script.require_trainable()
-    if (
-        "image_size" in script.hyp and image_size
-    ):  # an edited copy's key comes first, as its flag does
+    if "image_size" in script.hyp and image_size:  # an edited copy's own key comes first
         overrides, image_size = overrides | {"image_size": image_size}, 0
     h = full_settings(recipe, script, overrides, inherited)  # refuse a bad one before any download
     where, precision = choose_device(device, precision, script)

@@ -99,8 +99,9 @@ def test_each_switch_turns_off_its_own_path(tiny, switches, graphed, fused):
     assert record["compiled"] == ("compile" in switches) and not record["notes"]
 
 
+@pytest.mark.parametrize("epochs", [12.0, 0.6])
 def test_a_lone_copy_says_what_to_install_and_meets_no_shape_on_the_clock(
-    recipe, monkeypatch, capsys
+    recipe, epochs, monkeypatch, capsys
 ):
     def shapes(calls):
         for function, args, *_ in calls:
@@ -111,7 +112,7 @@ def test_a_lone_copy_says_what_to_install_and_meets_no_shape_on_the_clock(
     monkeypatch.setattr(script, "accelerate", None)
     monkeypatch.setattr(script, "now", lambda _: marks.append(len(watch.calls)) or 0)
     with Watch() as watch:
-        script.speedrun(full_set(script, 100), width=8, batch_size=12, eval_every=0)
+        script.speedrun(full_set(script, 100), width=8, batch_size=12, epochs=epochs, eval_every=0)
     assert set(shapes(watch.calls[marks[0] :])) <= set(shapes(watch.calls[: marks[0]]))
     assert "as plain PyTorch" in (out := capsys.readouterr().out) and out.count("pip install") == 1
 

@@ -63,7 +63,10 @@ def test_each_recipe_is_held_to_its_own_target(tiny, tmp_path):
             )
     html, plots = page(tmp_path)
     assert re.findall(r"<td>(\d+)%</td><td>\d</td></tr>", html) == ["94", "95"]
-    assert "pass 94% or 95%?" in html and re.findall(r"(\d+)%(?! interval)", plots[0]) == ["94", "95"]
+    assert "pass 94% or 95%?" in html and re.findall(r"(\d+)%(?! interval)", plots[0]) == [
+        "94",
+        "95",
+    ]
 
 
 def test_little_recorded_gives_a_short_page(tiny, tmp_path):

@@ -255,7 +255,9 @@ def test_a_gain_that_costs_more_is_said_to_and_is_dearer_at_equal_accuracy(ask, 
     narrow, wide = answer["arms"]
     assert (narrow["cost"], wide["cost"]) == pytest.approx((4, 6), rel=0.02)
     assert 1.45 < wide["ratio_interval"][0] < 1.5 < wide["ratio_interval"][1] < 1.55
-    assert re.search(r"wide: .* PFLOP; 1.5 .* the cost of narrow: dearer", capsys.readouterr().out)
+    assert re.search(
+        r"wide: .* PFLOP; 1.5\d .* the cost of narrow: dearer", capsys.readouterr().out
+    )
     (ax,) = plots.exchange(answer).axes
     assert [
         line.get_xdata()[-1] for line in ax.lines if line.get_label() in ("narrow", "wide")
@@ -275,6 +277,8 @@ def test_on_a_gpu_the_cost_is_the_measured_seconds_with_tta(ask, pretend, patch,
     assert "But it takes 2.00 times the seconds;" in capsys.readouterr().out
     answer = ask("exchange --b width=8 --epochs 1 2 4 8 --target 0.8")
     assert [arm["cost"] for arm in answer["arms"]] == pytest.approx([5, 5], rel=0.02)
+    assert "add --cost flops" in answer["notes"][-1]
+    assert ask("exchange --b width=8 --epochs 1 2 4 8 --cost flops")["unit"] == "PFLOP"
 
 
 @pytest.mark.parametrize("how", ["--sampler tpe", "--sampler genetic --population 4 --front"])

@@ -91,7 +91,7 @@ def test_the_intervals_of_costs_and_of_their_ratio_cover_the_truth():
         return found["cost_interval"], draws, 0.1 + price * scale / allowed
 
     def covers(interval, truth):
-        return (interval[0] or 0) < truth < (interval[1] or np.inf)
+        return int((interval[0] or 0) < truth < (interval[1] or np.inf))
 
     costs, ratios, widths = 0, 0, []
     for _ in range(trials):

@@ -81,7 +81,7 @@ def test_the_exchange_rate_recovers_a_known_curve():
 @pytest.mark.slow
 def test_the_intervals_of_costs_and_of_their_ratio_cover_the_truth():
     """With -s, it prints the figures of docs/results.md."""
-    rng, lengths, trials = np.random.default_rng(0), np.array([4.0, 8, 16]), 40
+    rng, lengths, trials = np.random.default_rng(0), np.array([4.0, 8, 16]), 100
     epochs, allowed = np.repeat(lengths, 5), 0.06 * np.exp(-1.645 * 0.022) - 0.045
 
     def arm(scale, price, seed):
@@ -100,5 +100,5 @@ def test_the_intervals_of_costs_and_of_their_ratio_cover_the_truth():
         ratios += covers(ratio := stats.ratio_interval(b_draws, a_draws), b_true / a_true)
         widths.append(ratio[1] / ratio[0])
     print(f"{costs} of {2 * trials} costs and {ratios} of {trials} ratios are covered")
-    assert costs >= 71 and ratios >= 35  # a true 95% falls short of either about once in 100
+    assert costs >= 182 and ratios >= 89  # a true 95% falls short of either about once in 100
     assert np.median(widths) < 1.5  # so it is not by being useless that they cover

@@ -4,8 +4,8 @@
 # ///
 """Train a small convolutional net from scratch to 94% on CIFAR-10, in as little time as we can.
 
-Eleven runs on a CPU in bf16 averaged 94.05% with test-time augmentation (TTA), and 92.98% without.
-A run is 0.176 PFLOP of work. It took 4.2 s on an H100, and 1.4 s with the package.
+Eleven runs on CPUs averaged 94.05% with test-time augmentation (TTA), with a standard deviation of
+0.11. A run takes an estimated 1.56 s on a simulated A100, or 2.11 s without `speedy_kernels`.
 
     python fast.py                        # finds CIFAR-10, or downloads it
     python fast.py --width 32 --runs 5    # every key of `hyp` is a flag

@@ -4,8 +4,8 @@
 # ///
 """Train a small ResNet from scratch to 94% on CIFAR-10. It is built for one A100, in fp16.
 
-Eight runs on CPUs averaged 94.14% with test-time augmentation (TTA), and seven 93.32% without.
-A run is 0.33 PFLOP of work. It took 5.0 s on an H100, and 2.6 s with the package.
+Eight runs on CPUs averaged 94.24% with test-time augmentation (TTA), with a standard deviation of
+0.09. A run takes an estimated 2.99 s on a simulated A100, or 4.22 s without `speedy_kernels`.
 
     python main.py                        # finds CIFAR-10, or downloads it
     python main.py --width 32 --runs 5    # every key of `hyp` is a flag
@@ -13,7 +13,7 @@ A run is 0.33 PFLOP of work. It took 5.0 s on an H100, and 2.6 s with the packag
 In a notebook, paste the file, and then call `run = speedrun(load_cifar10(), epochs=5)`.
 To try an idea, define `make_net`, `batches`, `make_criterion` or `make_optimizers` again.
 
-It is ordinary SGD on shuffled batches, for about 600 steps. Four things make it quick:
+It is ordinary SGD on shuffled batches, for 672 steps. Four things make it quick:
 
 1. The first layer whitens the pixels, so that every pattern in them is learnt equally fast.
 2. Each convolution starts by passing its input on, so that the net learns from its first step.

@@ -149,7 +149,7 @@ def identify(data: Data, h: dict[str, Any], indices: Any = None, seen: Any = ())
         test, scored, test_hashes = (test[0][far], test[1][far]), scored[far], test_hashes[far]
         left_out += int((~far).sum())
     if not len(scored) and (left_out or len(seen)):
-        way_out = "add new images" if len(seen) else "remove the copies, or give other test images"
+        way_out = "add new images" if len(seen) else "remove the copies, or use --validation"
         raise BadInput(f"the net trains on every image that could be scored, or a copy; {way_out}")
     if indices is not None:
         of_training_files = given.train_paths and np.shape(indices) == (len(given.train_paths),)

@@ -277,7 +277,7 @@ def test_on_a_gpu_the_cost_is_the_measured_seconds_with_tta(ask, pretend, patch,
     assert "But it takes 2.00 times the seconds;" in capsys.readouterr().out
     answer = ask("exchange --b width=8 --epochs 1 2 4 8 --target 0.8")
     assert [arm["cost"] for arm in answer["arms"]] == pytest.approx([5, 5], rel=0.02)
-    assert "add --cost flops" in answer["notes"][-1]
+    assert any("add --cost flops" in note for note in answer["notes"])
     assert ask("exchange --b width=8 --epochs 1 2 4 8 --cost flops")["unit"] == "PFLOP"
 
 

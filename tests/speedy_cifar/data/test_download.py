@@ -109,6 +109,7 @@ def test_cifar100_is_downloaded_or_found_unless_a_path_has_that_name(server):
 
 
 def test_three_workers_that_start_at_once_each_get_the_set(server, monkeypatch):
+    monkeypatch.setattr(socket, "setdefaulttimeout", lambda _: None)  # real workers are processes
     together, unpack = threading.Barrier(3, timeout=60), utils.extract_archive
     monkeypatch.setattr(utils, "extract_archive", lambda *a: (unpack(*a), together.wait()))
     with ThreadPoolExecutor(3) as pool:

@@ -39,6 +39,7 @@ GALLERIES = {
     "hardest": "Which images are the hardest?",
     "mislabelled": "Which labels are likely to be wrong?",
 }
+RUNS_FIGURES = "runs", "accuracy (95% interval)", "deviation in points", "target", "passed"
 HEAD = """<!doctype html><html lang="en"><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1"><style>
 body { font: 16px/1.45 system-ui, sans-serif; color: #1c1c1c; background: white;
@@ -168,20 +169,7 @@ def runs_section(records: list[dict[str, Any]], title: str = "Runs") -> Part:
         text += f" A seed that was run again counts once, by its last run; {repeats} left out."
     if len({record.get("source_hash") for record in records}) > 1:
         text += " These runs are of different code, so each version has its own rows."
-    groups, rows = (
-        {},
-        [
-            [
-                "",
-                "setting",
-                "runs",
-                "accuracy (95% interval)",
-                "deviation in points",
-                "target",
-                "passed",
-            ]
-        ],
-    )
+    groups, rows = {}, [["", "setting", *RUNS_FIGURES]]
     for number, (setting, runs) in enumerate(by_setting.items(), 1):
         scores = [run["accuracy"] for run in runs]
         groups[f"#{number}"] = runs

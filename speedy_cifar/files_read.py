@@ -53,7 +53,7 @@ class _Watch:
         self.hashes, self.folder, self.started = hashes, folder, time.time()
         self.recent: dict[str, Path] = {}  # those that were written after it had started
         # Tracebacks and Dynamo read the text of modules that are running already.
-        modules = filter(None, list(sys.modules.values()))
+        modules = list(sys.modules.values())
         self.passed = {getattr(module, "__dict__", {}).get("__file__") for module in modules}
 
     def opened(self, given: Path, flags: int) -> None:

@@ -73,7 +73,7 @@ def _parts_to_score(record: dict[str, Any], data: Data, script: Any) -> dict[str
             if not h["validation"]:
                 return {"test images": images.data.noting(left_out=images.left_out)}
             parts = {"validation images": images.data, "test images": data}
-            with contextlib.suppress(BadInput):  # if all are copies, scoring them says so
+            with contextlib.suppress(BadInput):  # none is left; then only exact copies are known
                 whole = identify(data, h | {"validation": 0})
                 parts["test images"] = whole.data.noting(left_out=whole.left_out)
             return parts
@@ -213,7 +213,8 @@ def _score_checkpoint(args: argparse.Namespace, net: nn.Module, record: dict[str
 
 
 def use_checkpoint(args: argparse.Namespace) -> None:
-    require_recipe(args.recipe, args.load, read_checkpoint(args.load)["record"])
+    if args.recipe:  # first, since loading with the wrong script would blame the net
+        require_recipe(args.recipe, args.load, read_checkpoint(args.load)["record"])
     net, record = load_checkpoint(args.load, script=args.script)
     args.script = known_script(record)  # our main.py gives way to fast.py for a net of that
     with args.script.set_to(stored_settings(record, args.script)):  # its loader may read them

@@ -175,9 +175,8 @@ def _ending(args: argparse.Namespace, runs: list[Any], first_result: float | Non
         p = p_value(accuracies, aim)
         yield f"One-sided t-test that the mean reaches {aim:.0%}: p = {p:.2g}"
     device, precision = choose_device(args.device, args.precision, args.script)
-    yield from times(
-        runs, timed_on({"device": (name := prepare(device)), "compiled": args.compile})
-    )
+    name = prepare(device)
+    yield from times(runs, timed_on({"device": name, "compiled": args.compile}))
     setup = [name, f"driver {driver()}"] if device.type == "cuda" else [name]
     setup += [f"torch {torch.__version__}", precision]
     if first_result and "IPython" not in sys.modules:  # a notebook's process began long ago
